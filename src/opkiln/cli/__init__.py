@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import opkiln
-from opkiln.cli import bench, check, diff, info, ops, run, train
+from opkiln.cli import bench, check, conv, diff, info, ops, run, train
 from opkiln.cli.display import print_error
 
 BAD_INPUT = 2
@@ -25,6 +25,7 @@ app.command()(bench.bench)
 app.command()(train.train)
 app.command()(check.check)
 app.command()(diff.diff)
+app.command(context_settings=conv.OWN_PARSING, add_help_option=False)(conv.conv)
 app.command()(ops.ops)
 
 

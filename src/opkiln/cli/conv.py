@@ -1,0 +1,141 @@
+"""`opkiln conv`: verify, time and tune convolutions, in MIOpenDriver's words."""
+
+import json
+import math
+from collections import Counter
+from typing import Any
+
+import typer
+
+from opkiln.cli.display import ABSENT, format_bytes, format_seconds, print_line, print_table
+from opkiln.conv import Direction
+from opkiln.conv.driver import flags, trial
+from opkiln.conv.driver.cases import Case
+from opkiln.conv.driver.sources import Source, read_source
+from opkiln.conv.driver.trial import Outcome, Status
+from opkiln.files import check_writable, write_whole
+
+OWN_PARSING = {"ignore_unknown_options": True, "allow_extra_args": True}
+"""The same flags are read from files, so the driver parses them, and writes the help."""
+
+_STYLES = {Status.FAILED: "red", Status.REFUSED: "yellow"}
+_HEADINGS = ("Line", "Problem", "Direction", "Solver", "Time", "GFLOP/s", "Error", "Verdict")
+
+Record = dict[str, Any]
+
+
+def conv(context: typer.Context) -> None:
+    """Verify, time and tune convolutions, in MIOpenDriver's words."""
+    given, words = flags.parse(context.args)
+    if given.pop("help", False):
+        print(flags.usage())
+        return
+    report, only_list = given.pop("json", None), given.pop("solvers", False)
+    source = read_source(given, words)
+    if report:
+        check_writable(report)
+    records = list_solvers(source) if only_list else run_cases(source)
+    if report:
+        write_whole(report, json.dumps({"cases": records, "skipped": source.skipped}, indent=1).encode())
+    if any(record.get("status") == Status.FAILED for record in records):
+        raise typer.Exit(1)
+
+
+def run_cases(source: Source) -> list[Record]:
+    if source.path is None:
+        for _, case in source.cases:
+            trial.admit(case)
+    template = _row_template(source)
+    print_line(template.format(*_HEADINGS), "bold")
+    records = []
+    for line, case in source.cases:
+        outcome = trial.attempt(case)
+        row = template.format(line, case.title, case.problem.direction, *_cells(case, outcome))
+        print_line(row, _STYLES.get(outcome.status))
+        for timing in outcome.timings:
+            figures = format_seconds(timing.seconds), f"{_gigaflops(case, timing.seconds):.1f}"
+            workspace = f"workspace {format_bytes(timing.workspace)}"
+            print_line(template.format("", "", "  searched", timing.solver, *figures, "", workspace), "dim")
+        records.append(_describe(line, case) | _record(case, outcome))
+    _print_summary(Counter(record["status"] for record in records), source)
+    return records
+
+
+def list_solvers(source: Source) -> list[Record]:
+    records = []
+    for line, case in source.cases:
+        reports, chosen = trial.solvers_of(case), trial.solver_of(case)
+        print_line(f"{f'Line {line}: ' if line else ''}{case.title}, {case.problem.direction}", "bold")
+        rows = [
+            (
+                report.name,
+                format_bytes(report.workspace),
+                "yes" + ", chosen" * (report.name == chosen) if report.applies else f"no: {report.reason}",
+            )
+            for report in reports
+        ]
+        print_table(("Solver", "Workspace", "Applies"), rows, numeric=["Workspace"])
+        answers = [_fields(report, "name", "applies", "reason", "workspace") for report in reports]
+        records.append(_describe(line, case) | {"solver": chosen, "solvers": answers})
+    return records
+
+
+def _row_template(source: Source) -> str:
+    """Rows are printed as they finish, so the widths are settled first."""
+    line = f"{{0:>{max(4, len(str(source.cases[-1][0])))}}}  " if source.path else ""
+    title = max(len(case.title) for _, case in source.cases)
+    direction = max(map(len, Direction))
+    return line + f"{{1:{title}}}  {{2:{direction}}}  {{3:13}}  {{4:>8}}  {{5:>7}}  {{6:>7}}  {{7}}"
+
+
+def _cells(case: Case, outcome: Outcome) -> tuple[str, ...]:
+    verdict = str(outcome.status)
+    if outcome.reason:
+        verdict += f": {outcome.reason}"
+    elif 0 < outcome.positions < math.prod(case.problem.result_shape):
+        verdict += f" at {outcome.positions:,} positions"
+    return (
+        outcome.solver or ABSENT,
+        format_seconds(outcome.seconds) if outcome.seconds else ABSENT,
+        f"{_gigaflops(case, outcome.seconds):.1f}" if outcome.seconds else ABSENT,
+        ABSENT if outcome.error is None else f"{outcome.error:.1e}",
+        verdict,
+    )
+
+
+def _print_summary(statuses: Counter[Status], source: Source) -> None:
+    total = statuses.total()
+    counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status])
+    style = "bold red" if statuses[Status.FAILED] else "bold green"
+    print_line(f"{total:,} convolution{'s' * (total != 1)}: {counts}", style)
+    if source.skipped:
+        operations = ", ".join(f"{count:,} {name}" for name, count in source.skipped.most_common())
+        print_line(f"Lines of other operations skipped: {operations}")
+
+
+def _describe(line: int | None, case: Case) -> Record:
+    problem = case.problem
+    return {
+        "line": line,
+        "name": case.title,
+        **_fields(problem, "direction", "x_shape", "w_shape", "y_shape", "flops"),
+        "operand_types": [dtype.name for dtype in problem.operand_types],
+        "result_type": problem.out_dtype.name,
+    }
+
+
+def _record(case: Case, outcome: Outcome) -> Record:
+    return {
+        **_fields(outcome, "status", "reason", "solver", "seconds", "positions"),
+        "gflops": _gigaflops(case, outcome.seconds) if outcome.seconds else None,
+        "error": outcome.error if outcome.error is not None and math.isfinite(outcome.error) else None,
+        "search": [_fields(timing, "solver", "seconds", "workspace") for timing in outcome.timings],
+    }
+
+
+def _fields(holder: object, *names: str) -> Record:
+    return {name: getattr(holder, name) for name in names}
+
+
+def _gigaflops(case: Case, seconds: float) -> float:
+    return case.problem.flops / seconds / 1e9

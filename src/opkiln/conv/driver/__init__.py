@@ -1,0 +1,1 @@
+"""What `opkiln conv` does: read MIOpenDriver's words, then run, time and verify each convolution."""

@@ -1,0 +1,158 @@
+"""Convolution in float64, from its definition, at a grid of positions. It shares no code with the kernels.
+
+Every direction sums the terms of one relation between an image, a filter and a feature map:
+
+    features[n, g, k, o] ~ image[n, g, c, o * stride + t * dilation - padding] * filter[g, k, c, t]
+
+x is the image and y the features; a transposed convolution swaps the two.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from opkiln.conv.problem import Direction, Problem
+from opkiln.graph import DType, dtypes
+
+Index = range | np.ndarray
+"""Rising positions along an axis."""
+
+BLOCK = 1 << 20
+"""The most elements of an operand that are widened at once."""
+
+_AXES = {"image": "ngc", "features": "ngk", "filter": "gkc"}
+_SPACE = "dhw"
+
+
+def grouped(problem: Problem, array: np.ndarray, is_filter: bool) -> np.ndarray:
+    """A view with the axes of the relation: channels first, and the groups apart."""
+    array = np.moveaxis(array, -1, 1) if problem.channels_last else array
+    axis = 0 if is_filter else 1
+    split = problem.groups, array.shape[axis] // problem.groups
+    return array.reshape(*array.shape[:axis], *split, *array.shape[axis + 1 :])
+
+
+def take(array: np.ndarray, grid: Sequence[Index]) -> np.ndarray:
+    """The elements at every combination of the grid's positions."""
+    slices = [_as_slice(index) for index in grid]
+    scattered = [axis for axis, piece in enumerate(slices) if piece is None]
+    front = range(len(scattered))
+    view = np.moveaxis(array[tuple(piece or slice(None) for piece in slices)], scattered, front)
+    return np.moveaxis(view[np.ix_(*(grid[axis] for axis in scattered))], front, scattered)
+
+
+def sums_at(
+    problem: Problem, operands: Sequence[np.ndarray], grid: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sums of the terms, and of their absolute values. `grid` indexes the `grouped` result."""
+    *roles, result = _roles(problem)
+    arrays = [grouped(problem, x, role == "filter") for x, role in zip(operands, roles, strict=True)]
+    space = _SPACE[: len(problem.stride)]
+    axes = {role: letters + space * (role != "filter") for role, letters in _AXES.items()}
+    formula = f"{axes[roles[0]]},{axes[roles[1]]}->{axes[result]}"
+    sums, magnitudes = np.zeros((2, *map(len, grid)))
+
+    for indices in _terms(problem, dict(zip(roles, arrays, strict=True)), result, grid):
+        lengths = {
+            axis: len(index) for role in roles for axis, index in zip(axes[role], indices[role], strict=False)
+        }
+        for block in _blocks(lengths, [axes[role] for role in roles]):
+            parts = {role: _within(block, axes[role], indices[role]) for role in axes}
+            factors = [
+                _widened(take(array, parts[role]), round_to).reshape(
+                    [*map(len, parts[role][: len(axes[role])])]
+                )
+                for array, role, round_to in zip(arrays, roles, problem.round_to, strict=True)
+            ]
+            _add(sums, parts[result], np.einsum(formula, *factors, optimize=True))
+            _add(magnitudes, parts[result], np.einsum(formula, *map(np.abs, factors), optimize=True))
+    return sums, magnitudes
+
+
+def _roles(problem: Problem) -> tuple[str, str, str]:
+    """Of the two operands and the result."""
+    x, y = ("features", "image") if problem.transposed else ("image", "features")
+    return {
+        Direction.FORWARD: (x, "filter", y),
+        Direction.BACKWARD_DATA: (y, "filter", x),
+        Direction.BACKWARD_WEIGHTS: (y, x, "filter"),
+    }[problem.direction]
+
+
+def _terms(
+    problem: Problem, operands: dict[str, np.ndarray], result: str, grid: Sequence[np.ndarray]
+) -> Iterator[dict[str, list[Index]]]:
+    """For each tap of the filter, the positions that meet: in each operand, and within the result's grid."""
+    outer: dict[str, Index] = {
+        axis: range(size)
+        for role, x in operands.items()
+        for axis, size in zip(_AXES[role], x.shape, strict=False)
+    }
+    outer |= zip(_AXES[result], grid, strict=False)
+    leading: dict[str, list[Index]] = {role: [outer[axis] for axis in _AXES[role]] for role in operands}
+    leading[result] = [range(len(index)) for index in grid[:3]]
+    along = [list(_meetings(problem, axis, result, picked)) for axis, picked in enumerate(grid[3:])]
+    for meetings in itertools.product(*along):
+        yield {role: [*leading[role], *(meeting[role] for meeting in meetings)] for role in _AXES}
+
+
+def _meetings(problem: Problem, axis: int, result: str, picked: np.ndarray) -> Iterator[dict[str, Index]]:
+    """`_terms` along one spatial axis. Taps that meet only padding are left out."""
+    image, features, taps = (
+        problem.space(s)[axis] for s in (problem.x_shape, problem.y_shape, problem.w_shape)
+    )
+    if problem.transposed:
+        image, features = features, image
+    stride = problem.stride[axis]
+    for slot, tap in enumerate(picked.tolist() if result == "filter" else range(taps)):
+        offset = tap * problem.dilation[axis] - problem.padding[axis][0]
+        first, end = max(0, -(offset // stride)), min(features, (image - 1 - offset) // stride + 1)
+        meeting: dict[str, Index] = {"filter": range(slot, slot + 1)}
+        if result == "filter":
+            meeting["features"] = range(first, end)
+            meeting["image"] = range(first * stride + offset, end * stride + offset, stride)
+        elif result == "features":
+            (slots,) = np.nonzero((first <= picked) & (picked < end))
+            meeting |= {"features": slots, "image": picked[slots] * stride + offset}
+        else:
+            places, between = np.divmod(picked - offset, stride)
+            (slots,) = np.nonzero((between == 0) & (first <= places) & (places < end))
+            meeting |= {"features": places[slots], "image": slots}
+        if len(meeting["image"]):
+            yield meeting
+
+
+def _blocks(lengths: dict[str, int], operand_axes: Sequence[str]) -> Iterator[dict[str, slice]]:
+    """Cuts the axes so that no operand has more than `BLOCK` elements in a block."""
+    steps = dict(lengths)
+    for axes in operand_axes:
+        while math.prod(steps[axis] for axis in axes) > BLOCK:
+            longest = max(axes, key=steps.__getitem__)
+            steps[longest] = (steps[longest] + 1) // 2
+    cuts = [[slice(i, i + step) for i in range(0, lengths[axis], step)] for axis, step in steps.items()]
+    return (dict(zip(steps, block, strict=True)) for block in itertools.product(*cuts))
+
+
+def _within(block: dict[str, slice], axes: str, indices: Sequence[Index]) -> list[Index]:
+    """A filter's taps come after its named axes, and are not cut."""
+    return [*(index[block[axis]] for axis, index in zip(axes, indices, strict=False)), *indices[len(axes) :]]
+
+
+def _widened(values: np.ndarray, round_to: DType | None) -> np.ndarray:
+    if round_to is not None:
+        values = np.clip(values.astype(np.float32), *dtypes.finite_range(round_to)).astype(round_to)
+    return values.astype(np.float64, order="C")
+
+
+def _add(total: np.ndarray, grid: Sequence[Index], values: np.ndarray) -> None:
+    slices = tuple(map(_as_slice, grid))
+    total[slices if all(slices) else np.ix_(*grid)] += values.reshape([*map(len, grid)])
+
+
+def _as_slice(index: Index) -> slice | None:
+    """Slicing is many times faster than gathering. None if the positions are not evenly spaced."""
+    step = int(index[1] - index[0]) if len(index) > 1 else 1
+    is_even = isinstance(index, range) or (np.diff(index) == step).all()
+    return slice(int(index[0]), int(index[-1]) + 1, step) if is_even else None

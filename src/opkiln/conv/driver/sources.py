@@ -1,0 +1,134 @@
+"""Where problems come from: the command line, or a file of driver lines, an MIOpen log or a table."""
+
+import contextlib
+import csv
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opkiln.conv.driver import flags, tables
+from opkiln.conv.driver.cases import Case, cases_of
+from opkiln.conv.driver.flags import TYPE_WORDS, Settings
+from opkiln.errors import InputError, OpkilnError
+
+_PROGRAM = re.compile(r"(?:MIOpenDriver(?:\.exe)?[\"']?|\bopkiln\s+conv)(?:\s+|$)")
+_COMMAND = re.compile(rf"({_PROGRAM.pattern}\w+|^\s*({'|'.join(TYPE_WORDS)}))(\s+-|\s*$)")
+_LOG_ENTRY = re.compile(r"\bMIOpen(\(\w+\))?: ")
+_COMMENT = re.compile(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*")
+"""Not `-#`, which is the flag of the stride in depth, nor a spreadsheet's error such as `#REF!`."""
+_OTHER_OPERATIONS = ("activ", "bnorm", "CBAInfer", "dropout", "gemm", "lrn", "pool", "rnn", "softmax")
+
+Lines = list[tuple[int, str]]
+
+
+@dataclass
+class Source:
+    path: Path | None = None
+    """None for a single command."""
+    cases: list[tuple[int | None, Case]] = field(default_factory=list)
+    """Each with the number of its line."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """How many lines there are of each of MIOpenDriver's other operations."""
+
+
+def read_source(given: Settings, words: Sequence[str]) -> Source:
+    """`words` are the arguments that are no flags: a type, a file, or both."""
+    if words and Path(words[0]).name in ("MIOpenDriver", "MIOpenDriver.exe"):
+        words = words[1:]
+    types = [word for word in words if word in TYPE_WORDS]
+    paths = [Path(word) for word in words if word not in TYPE_WORDS]
+    choices = f"a type ({', '.join(TYPE_WORDS)})"
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} is neither a file nor {choices}")
+    if not words or len(types) > 1 or len(paths) > 1:
+        raise InputError(f"give {choices}, a file of problems, or one of each")
+    if types:
+        given = given | {"type": types[0]}
+    if paths:
+        return read_file(paths[0], given)
+    return Source(cases=[(None, case) for case in cases_of(given)])
+
+
+def read_file(path: Path, overrides: Settings) -> Source:
+    # Flags and numbers are ASCII, whatever comments and titles are in.
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text")
+    source, lines = Source(path), _lines(text)
+    commands = [(number, line) for number, line in lines if _COMMAND.search(line)]
+    if commands:
+        # A log holds much besides commands. Anywhere else, such a line is a mistake.
+        is_log = any(_LOG_ENTRY.search(line) for _, line in lines)
+        _read_commands(source, commands if is_log else lines, overrides)
+    else:
+        _read_table(source, lines, overrides)
+    if not source.cases:
+        raise InputError(
+            f"{path} holds no convolutions: expected lines such as `MIOpenDriver conv -n 16 ...`, "
+            "or a table under a header such as `n c h w k y x`"
+        )
+    return source
+
+
+def _lines(text: str) -> Lines:
+    """Without comments and blank lines. A line continued by a backslash has the number of its start."""
+    lines: Lines = []
+    continued = False
+    for number, raw in enumerate(text.split("\n"), 1):
+        line = _COMMENT.sub("", raw)
+        start, before = lines.pop() if continued else (number, "")
+        continued = line.rstrip().endswith("\\")
+        lines.append((start, before + (line.rstrip()[:-1] + " " if continued else line)))
+    return [(number, line) for number, line in lines if line.strip()]
+
+
+def _read_commands(source: Source, lines: Lines, overrides: Settings) -> None:
+    for number, line in lines:
+        with _blaming(source, number):
+            operation, *words = shlex.split(_PROGRAM.split(line)[-1]) or [""]
+            if operation in TYPE_WORDS:
+                settings = _read_flags(words) | {"type": operation} | overrides
+                source.cases += [(number, case) for case in cases_of(settings)]
+            elif _is_other_operation(operation, line):
+                source.skipped[operation] += 1
+            else:
+                raise InputError(f"expected one of {', '.join(TYPE_WORDS)}, not {operation!r}")
+
+
+def _is_other_operation(word: str, line: str) -> bool:
+    follows_program = _PROGRAM.search(line) and word.isalnum() and not word.lower().startswith("conv")
+    return bool(follows_program) or word.startswith(_OTHER_OPERATIONS)
+
+
+def _read_flags(words: Sequence[str]) -> Settings:
+    settings, others = flags.parse(words)
+    if others:
+        raise InputError(f"{others[0]!r} is not a flag, nor the value of one")
+    for name in settings.keys() - flags.FLAGS.keys():
+        raise InputError(f"--{name} is for the whole run: give it on the command line")
+    return settings
+
+
+def _read_table(source: Source, lines: Lines, overrides: Settings) -> None:
+    table = None
+    for number, line in lines:
+        with _blaming(source, number):
+            if table is None:  # what is above the header is a title
+                table = tables.Table(line, overrides) if tables.is_header(line) else None
+            elif settings := table.row(line):
+                source.cases += [(number, case) for case in cases_of(settings)]
+
+
+@contextlib.contextmanager
+def _blaming(source: Source, number: int) -> Iterator[None]:
+    place = f"{source.path}, line {number}"
+    try:
+        yield
+    except OpkilnError as error:
+        raise error.at(place) from None
+    except (ValueError, csv.Error) as error:  # bad quoting
+        raise InputError(f"{place}: {error}") from None
