@@ -67,6 +67,6 @@ def __getattr__(name: str) -> Any:
     """What most programs never need loads on first use."""
     if name in _TRAINING:
         return getattr(importlib.import_module(f"{__name__}.train.{_TRAINING[name]}"), name)
-    if name in ("lite", "losses", "nnapi", "onnx_backend", "optim"):
+    if name in ("conv", "lite", "losses", "nnapi", "onnx_backend", "optim"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,7 +9,7 @@ from typing import Any
 from opkiln import ops
 from opkiln.autodiff.movement import spread
 from opkiln.autodiff.reverse import Backward, rule
-from opkiln.graph import Shape, Value, dims, dtypes
+from opkiln.graph import Shape, Value, dtypes
 from opkiln.ops.views import window
 
 
@@ -37,15 +37,6 @@ def _geometry(op: ops.Window, **changes: Any) -> dict[str, Any]:
     } | changes
 
 
-def _reversed_filters(filters: Value, groups: int) -> Value:
-    """With channels and outputs in each other's place, group by group."""
-    *size, channels, outputs = filters.shape
-    by_group = ops.relabel(filters, (*size, channels, groups, outputs // groups))
-    return ops.flatten(
-        ops.transpose(by_group, [*range(len(size)), *range(len(size) + 2, len(size) - 1, -1)]), -2
-    )
-
-
 def _taps(op: ops.Window, padded: Value, places: Shape) -> Iterator[tuple[Shape, Value]]:
     """For each tap: where it starts in the padded image, and the cells that it sees."""
     for tap in itertools.product(*map(range, op.size)):
@@ -63,27 +54,15 @@ def _pad_image(op: ops.Window, image: Value, fill: float = 0) -> Value:
 
 
 def conv_filter_gradient(op: ops.Window, groups: int, image: Value, grad: Value) -> Value:
-    """For each tap, the cells that it saw times the gradient, summed over all places."""
-    channels, outputs = image.shape[-1] // groups, grad.shape[-1] // groups
-    places = dims.product(grad.shape[:-1])
-    seen = [cells for _, cells in _taps(op, _pad_image(op, image), grad.shape[1:-1])]
-    if groups > 1 and channels == 1:  # depthwise: too thin for a matmul
-        by_channel = ops.relabel(ops.widen(grad), (*grad.shape[:-1], groups, outputs))
-        sums = [
-            ops.reduce("add", ops.unsqueeze(ops.widen(x), -1) * by_channel, range(grad.rank - 1))
-            for x in seen
-        ]
-        return ops.relabel(ops.stack(sums, 0), (*op.size, 1, groups * outputs))
-    left = ops.stack([ops.transpose(ops.relabel(x, (places, groups, channels)), (1, 2, 0)) for x in seen], 1)
-    right = ops.transpose(ops.relabel(grad, (places, groups, outputs)), (1, 0, 2))
-    by_group = ops.matmul(ops.flatten(left, 1, 3), right)
-    return ops.relabel(ops.transpose(by_group, (1, 0, 2)), (*op.size, channels, groups * outputs))
+    return ops.conv_filter_gradient(image, grad, op.size, groups, **_geometry(op))
 
 
 def conv_image_gradient(op: ops.Window, groups: int, space: Shape, filters: Value, grad: Value) -> Value:
     axes = zip(grad.shape[1:-1], op.strides, op.spans, op.before, space, strict=True)
     after = [(places - 1) * stride + span - before - length for places, stride, span, before, length in axes]
-    return ops.conv_transpose(grad, _reversed_filters(filters, groups), groups, **_geometry(op, after=after))
+    return ops.conv_transpose(
+        grad, ops.reversed_filters(filters, groups), groups, **_geometry(op, after=after)
+    )
 
 
 @rule(ops.Conv)
@@ -101,8 +80,17 @@ def conv_transpose(op: ops.ConvTranspose, backward: Backward) -> list[Value]:
     (image, filters), none = backward.inputs, (0,) * len(op.size)
     uncut, plain = _pad_image(op, backward.grad), dataclasses.replace(op, before=none, after=none)
     return [
-        ops.conv(uncut, _reversed_filters(filters, op.groups), op.groups, **_geometry(plain)),
-        _reversed_filters(conv_filter_gradient(plain, op.groups, uncut, image), op.groups),
+        ops.conv(uncut, ops.reversed_filters(filters, op.groups), op.groups, **_geometry(plain)),
+        ops.reversed_filters(conv_filter_gradient(plain, op.groups, uncut, image), op.groups),
+    ]
+
+
+@rule(ops.ConvFilterGradient)
+def filter_gradient(op: ops.ConvFilterGradient, backward: Backward) -> list[Value]:
+    (image, grad), filters = backward.inputs, backward.grad
+    return [
+        conv_image_gradient(op, op.groups, image.shape[1:-1], filters, grad),
+        ops.conv(image, filters, op.groups, **_geometry(op)),
     ]
 
 

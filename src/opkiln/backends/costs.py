@@ -1,18 +1,14 @@
 """How much work a node is, for profiles."""
 
 from opkiln import ops
-from opkiln.graph import Dim, Node, Value, dims
+from opkiln.graph import Dim, Node, Op, Value, dims
 
 
 def flops(node: Node) -> Dim:
     """A multiply-add counts as two operations, and any other function of an element as one."""
     match node.op:
-        case ops.MatMul():
-            return 2 * node.output.size * node.inputs[0].shape[-1]
-        case ops.Conv():
-            return 2 * node.output.size * dims.product(node.inputs[1].shape[:-1])
-        case ops.ConvTranspose():
-            return 2 * dims.product(node.inputs[0].shape[:-1]) * node.inputs[1].size
+        case ops.MatMul() | ops.Conv() | ops.ConvTranspose() | ops.ConvFilterGradient():
+            return product_flops(node.op, *node.inputs)
         case ops.Pool(size=size):
             return node.output.size * dims.product(size)
         case ops.Pointwise():
@@ -20,6 +16,16 @@ def flops(node: Node) -> Dim:
         case ops.Reduce() | ops.Softmax() | ops.Normalize():
             return node.inputs[0].size
     return 0
+
+
+def product_flops(op: Op, left: Value, right: Value) -> Dim:
+    result = dims.product(op.infer(left, right).shape)  # type: ignore[union-attr]
+    match op:
+        case ops.MatMul():
+            return 2 * result * left.shape[-1]
+        case ops.ConvTranspose():
+            return 2 * dims.product(left.shape[:-1]) * right.size
+    return 2 * result * dims.product(right.shape[:-1])
 
 
 def touched(node: Node) -> tuple[Value, ...]:

@@ -1,10 +1,12 @@
 """What every back end offers, and the guard checks that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from opkiln.backends import tuning
+from opkiln.backends.solvers import Convolution, Solver
 from opkiln.graph import Graph, Guard, GuardFailed, Node, dims
 from opkiln.graph.dims import Atom
 
@@ -44,16 +46,40 @@ class BackendOptions:
     """0 for all the CPUs that the process may use."""
     optimize: bool = True
     on_compile: Callable[[int, int], None] | None = None
+    solver: str | None = None
+    """Computes every convolution. The caller has made sure that it applies."""
 
 
 class Backend(ABC):
     """One for each session, whose plans share its constants."""
+
+    solvers: Mapping[str, Solver]
+    """Its ways of computing a convolution."""
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
 
     @abstractmethod
     def compile(self, graph: Graph) -> Plan: ...
+
+    @abstractmethod
+    def workspace(self, graph: Graph) -> int:
+        """The bytes that a plan for this graph of fixed shapes would need besides operands and results."""
+
+    @property
+    @abstractmethod
+    def processor(self) -> str:
+        """Names all that tuning results depend on."""
+
+    def guess_solver(self, conv: Convolution) -> Solver:
+        return next(solver for solver in self.solvers.values() if not solver.obstacle(conv))
+
+    def choose_solver(self, conv: Convolution) -> Solver:
+        """The one that was asked for, or the one that was fastest when tuned, or a guess."""
+        if self.options.solver:
+            return self.solvers[self.options.solver]
+        tuned = self.solvers.get(tuning.winner(self.processor, conv.key)) if self.options.optimize else None
+        return tuned if tuned and not tuned.obstacle(conv) else self.guess_solver(conv)
 
 
 def bind_inputs(graph: Graph, arguments: Sequence[Any]) -> dict[Atom, int]:

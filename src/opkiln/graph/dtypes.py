@@ -22,6 +22,13 @@ float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 string: DType = np.dtype(object)
 
+float8_e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e4m3fnuz: DType = np.dtype(ml_dtypes.float8_e4m3fnuz)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
+float8_e5m2fnuz: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
+FLOAT8 = float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
+"""The one-byte floats that have a sign, a zero and a mantissa."""
+
 opaque: DType = np.dtype([])
 """The type of a value that is no tensor, such as a sequence. Only host operators look inside one."""
 

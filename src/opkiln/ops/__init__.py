@@ -85,10 +85,12 @@ from opkiln.ops.reduction import (
     reduce,
     softmax,
 )
+from opkiln.ops.rounding import Narrow, round_at_random, round_to_nearest
 from opkiln.ops.specialise import dim_of, dims_of, int_of, ints_of, value_of
 from opkiln.ops.views import (
     Broadcast,
     Reshape,
+    Restride,
     Slice,
     Transpose,
     View,
@@ -112,12 +114,15 @@ from opkiln.ops.views import (
 )
 from opkiln.ops.windows import (
     Conv,
+    ConvFilterGradient,
     ConvTranspose,
     Pool,
     Window,
     average_pool,
     conv,
+    conv_filter_gradient,
     conv_transpose,
     pool,
+    reversed_filters,
     same_padding,
 )

@@ -16,6 +16,11 @@ def product_type(dtype: DType) -> DType:
     return dtypes.int32 if dtypes.is_integer(dtype) and dtype.itemsize < 4 else dtype
 
 
+def sum_type(dtype: DType) -> DType:
+    """What products of this type are added up in."""
+    return dtypes.arithmetic_type(product_type(dtype))
+
+
 def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b` in a type that loses nothing before the final rounding or wrap."""
     if dtypes.is_integer(a.dtype) and a.dtype.itemsize < 4:

@@ -71,6 +71,26 @@ class Slice(View):
         return from_starts[tuple(map(builtins.slice, self.sizes))]
 
 
+@dataclass(frozen=True)
+class Restride(View):
+    """A tensor inside a vector, as NumPy describes one: `start` and `strides` count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int
+
+    def infer(self, x: Value) -> TensorType:
+        return TensorType(x.dtype, self.shape)
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return restrided(x[self.start :], self.shape, [stride * x.strides[0] for stride in self.strides])
+
+
+def restrided(x: np.ndarray, shape: Sequence[int], byte_strides: Sequence[int]) -> np.ndarray:
+    """NumPy's `as_strided`, which by itself does not know every float8 type."""
+    return np.lib.stride_tricks.as_strided(x.view(f"u{x.itemsize}"), shape, byte_strides).view(x.dtype)
+
+
 def numbers(shape: Iterable[Dim]) -> tuple[int, ...]:
     """Dims that a reference knows to be numbers, typed as such."""
     return tuple(map(dims.example, shape))

@@ -1,4 +1,4 @@
-"""Sliding windows: convolution, its transpose, and pooling.
+"""Sliding windows: convolution, its two gradients, and pooling.
 
 Images are channels-last, `[batch, *space, channels]`, with any number of spatial axes. A *tap* is one
 position in the window.
@@ -16,10 +16,10 @@ from opkiln.graph import Dim, Op, Shape, TensorType, Value, current, dims, dtype
 from opkiln.ops.arithmetic import cast, maximum, widen
 from opkiln.ops.checks import misfit, require_equal, require_extents, require_same_type, spell
 from opkiln.ops.indexing import Pad
-from opkiln.ops.linear import exact_product, product_type
+from opkiln.ops.linear import exact_product, product_type, sum_type
 from opkiln.ops.precision import may_narrow
 from opkiln.ops.reduction import identity
-from opkiln.ops.views import full, numbers
+from opkiln.ops.views import flatten, full, numbers, relabel, transpose
 
 Ints = tuple[int, ...]
 
@@ -103,7 +103,7 @@ class ConvTranspose(Window):
             length * stride + span
             for length, stride, span in zip(space, self.strides, self.spans, strict=True)
         ]
-        result = np.zeros((len(x), *whole, filters.shape[-1]), dtypes.arithmetic_type(product_type(x.dtype)))
+        result = np.zeros((len(x), *whole, filters.shape[-1]), sum_type(x.dtype))
         for tap, cells in self.taps(space):
             result[cells] += _grouped_product(x, filters[tap], self.groups).astype(result.dtype)
         cuts = zip(numbers(self.before), numbers(self.result_space(space)), strict=True)
@@ -112,6 +112,25 @@ class ConvTranspose(Window):
             # The last cell of `whole` is beyond every window, so it supplies the added zeros.
             result = result.take(np.where((wanted < 0) | (wanted >= result.shape[axis]), -1, wanted), axis)
         return result
+
+
+@dataclass(frozen=True)
+class ConvFilterGradient(Window):
+    """(image, gradient of a `Conv`'s result): for each tap, the cells that it saw times that gradient."""
+
+    groups: int
+
+    def infer(self, x: Value, grad: Value) -> TensorType:
+        return TensorType(product_type(x.dtype), (*self.size, x.shape[-1] // self.groups, grad.shape[-1]))
+
+    def reference(self, x: np.ndarray, grad: np.ndarray) -> np.ndarray:
+        def by_group(cells: np.ndarray) -> np.ndarray:
+            places, channels = int(np.prod(cells.shape[:-1])), cells.shape[-1] // self.groups
+            return cells.reshape(places, self.groups, channels).transpose(1, 0, 2)
+
+        padded, right = self.padded(x, 0), by_group(grad)
+        taps = [exact_product(by_group(padded[cells]).mT, right) for _, cells in self.taps(grad.shape[1:-1])]
+        return np.stack(taps).swapaxes(1, 2).reshape(*self.size, x.shape[-1] // self.groups, grad.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -213,6 +232,20 @@ def conv_transpose(x: Value, filters: Value, groups: int = 1, **geometry: Any) -
     op = ConvTranspose(*_geometry(x, filters.shape[:-2], **geometry), groups)
     require_extents(op.result_space(x.shape[1:-1]), "the size of the result")
     return current().apply(op, x, filters)
+
+
+def conv_filter_gradient(
+    x: Value, grad: Value, size: Sequence[Dim], groups: int = 1, **geometry: Any
+) -> Value:
+    require_same_type(x, grad)
+    return _slide(ConvFilterGradient(*_geometry(x, size, **geometry), groups), x, grad)
+
+
+def reversed_filters(filters: Value, groups: int) -> Value:
+    """With channels and outputs in each other's place, group by group: those of the transposed convolution."""
+    *size, channels, outputs = filters.shape
+    by_group = relabel(filters, (*size, channels, groups, outputs // groups))
+    return flatten(transpose(by_group, [*range(len(size)), *range(len(size) + 2, len(size) - 1, -1)]), -2)
 
 
 def pool(function: str, x: Value, size: Sequence[Dim], **geometry: Any) -> Value:

@@ -6,10 +6,16 @@ from opkiln.graph.rewrite import Rule, rewrite
 from opkiln.passes.attention import recognise_attention
 from opkiln.passes.layout import sink_views
 from opkiln.passes.normalization import recognise_normalization
-from opkiln.passes.quantized import integer_products
+from opkiln.passes.quantized import float8_products, integer_products
 from opkiln.passes.simplify import simplify
 
-PASSES: list[Rule] = [recognise_normalization, recognise_attention, sink_views, integer_products]
+PASSES: list[Rule] = [
+    recognise_normalization,
+    recognise_attention,
+    sink_views,
+    integer_products,
+    float8_products,
+]
 
 
 def optimize(graph: Graph, everything: bool = True) -> Graph:

@@ -43,3 +43,12 @@ def behind_views(value: Value, kind: type[ops.Pointwise]) -> list[Value] | None:
             *(ops.along(parameter, -1, value.rank) for parameter in parameters),
         ]
     return None
+
+
+def spread_operands(x: Value, kind: type[ops.Pointwise]) -> list[Value] | None:
+    """If `x` is a view of a `kind` node's result: each operand, as it applies to every element of `x`."""
+    if isinstance(x.op, kind):
+        return [ops.stretch(operand, x.shape) for operand in x.inputs]
+    if isinstance(x.op, ops.View) and (operands := spread_operands(x.inputs[0], kind)):
+        return [current().apply(x.op, operand) for operand in operands]
+    return None

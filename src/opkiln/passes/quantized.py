@@ -3,15 +3,51 @@
     matmul(dequantize(a, sa, za), dequantize(b, sb, zb))  ->  float(matmul(a - za, b - zb)) * (sa * sb)
 
 The sums are then exact. A bias, an activation and the `quantize` that follow fuse into the kernel's store.
+Products of dequantized float8 get the same form, with float32 sums.
 """
 
 from opkiln import ops
 from opkiln.graph import Node, Value, current, dims, dtypes
+from opkiln.graph.evaluate import evaluate
 from opkiln.graph.rewrite import Uses
-from opkiln.passes.matching import behind_views, is_row
+from opkiln.passes.matching import behind_views, is_row, spread_operands
 
 _MAX_DEPTH = (1 << 31) // 255**2
 """With more terms, a sum could overflow int32."""
+
+
+def float8_products(node: Node, uses: Uses) -> Value | None:
+    """Moves the scales of float8 operands behind the product, so that a kernel can read those as they are."""
+    if node.is_constant or not isinstance(node.op, ops.MatMul | ops.Conv | ops.ConvTranspose):
+        return None
+    (a, b), (left, right) = node.inputs, map(_scaled_float8, node.inputs)
+    by_row = isinstance(node.op, ops.MatMul) and left and left[1].shape[-1:] == (1,)
+    left = left if left and (left[1].size == 1 or by_row) else None
+    right = right if right and is_row(right[1]) else None
+    if not (left or right) or dtypes.arithmetic_type(node.output.dtype) != dtypes.float32:
+        return None
+    sums = current().apply(node.op, ops.widen(left[0] if left else a), ops.widen(right[0] if right else b))
+    if left:
+        sums *= ops.widen(left[1] if by_row else ops.relabel(left[1], ()))
+    if right:
+        sums *= ops.widen(ops.along(right[1], -1, sums.rank))
+    return ops.cast(sums, node.output.dtype)
+
+
+def _scaled_float8(x: Value) -> tuple[Value, Value] | None:
+    """The codes and the scale behind a dequantized operand whose zero point is 0."""
+    if x.dtype == dtypes.float32 and (widened := behind_views(x, ops.Cast)):
+        (x,) = widened
+    operands = behind_views(x, ops.Dequantize) or (x.is_constant and spread_operands(x, ops.Dequantize))
+    if not operands or operands[0].dtype not in dtypes.FLOAT8 or not dtypes.is_float(x.dtype):
+        return None
+    codes, scale, zero = operands
+    if not zero.is_constant or evaluate(zero).astype(bool).any():
+        return None
+    if x.is_constant and x.size != 0 and not is_row(scale):  # views may have hidden that it is one
+        rows = evaluate(scale).reshape(-1, dims.example(scale.shape[-1]))
+        scale = ops.along(ops.constant(rows[0].copy()), -1, x.rank) if (rows == rows[0]).all() else scale
+    return codes, scale
 
 
 def integer_products(node: Node, uses: Uses) -> Value | None:

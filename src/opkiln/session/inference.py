@@ -195,9 +195,9 @@ def _check_terminated(options: RunOptions) -> None:
         raise ResourceError("the run was terminated through its RunOptions")
 
 
-def make_backend(name: str, options: SessionOptions) -> Backend:
+def make_backend(name: str, options: SessionOptions, solver: str | None = None) -> Backend:
     optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-    chosen = BackendOptions(options.intra_op_num_threads, optimize, options.on_compile)
+    chosen = BackendOptions(options.intra_op_num_threads, optimize, options.on_compile, solver)
     if name not in BACKENDS:
         raise InputError(f"there is no back end {name!r}; choose {' or '.join(map(repr, BACKENDS))}")
     return BACKENDS[name](chosen)

@@ -7,7 +7,7 @@ so a plan may have several stages, each with an arena of its own.
 
 from dataclasses import dataclass
 
-from opkiln.backends.cpu.buffers import Buffer, Home
+from opkiln.backends.buffers import Buffer, Home
 from opkiln.backends.cpu.steps import LoopEnd, LoopStart, Stage, Step
 from opkiln.graph import dims
 from opkiln.graph.dims import Symbol
@@ -42,6 +42,12 @@ def add_stages(steps: list[Step]) -> list[Step]:
         staged.append(step)
         fresh.update(step.binds)
     return staged
+
+
+def arena_bytes(steps: list[Step]) -> int:
+    """In the example call."""
+    regions = (region for step in add_stages(steps) if isinstance(step, Stage) for region in step.regions)
+    return sum(max(dims.example(buffer.bytes) for buffer in region) for region in regions)
 
 
 def _lifetimes(steps: list[Step]) -> tuple[dict[Buffer, tuple[int, int]], dict[int, int]]:

@@ -4,7 +4,7 @@ import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from opkiln.backends.cpu.buffers import Buffer, Home, Strided
+from opkiln.backends.buffers import Buffer, Home, Strided
 from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Routine
 from opkiln.backends.cpu.runtime.interpreter import INSTRUCTION, RESERVED_SLOTS, Opcode
 from opkiln.backends.cpu.steps import (

@@ -2,15 +2,16 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from opkiln import passes
 from opkiln.backends import costs
 from opkiln.backends.constants import ConstantStore, Recipe
-from opkiln.backends.cpu.arena import add_stages
+from opkiln.backends.cpu.arena import add_stages, arena_bytes
 from opkiln.backends.cpu.assemble import assemble
 from opkiln.backends.cpu.codegen.jit import jit_for
 from opkiln.backends.cpu.frame import Arenas, Frame, Machine
@@ -19,15 +20,20 @@ from opkiln.backends.cpu.runtime.interpreter import TIMES, Interpreter
 from opkiln.backends.cpu.runtime.scheduler import Worker
 from opkiln.backends.cpu.runtime.threads import pool_address, usable_cpus
 from opkiln.backends.cpu.schedule import schedule
+from opkiln.backends.cpu.solvers import SOLVERS, guess
 from opkiln.backends.cpu.steps import HostCall, Launch
 from opkiln.backends.cpu.target import host_target
 from opkiln.backends.plan import Backend, BackendOptions, Plan, StepProfile
+from opkiln.backends.solvers import Convolution, Solver
 from opkiln.graph import Dim, Graph, Value, dims
+from opkiln.graph.evaluate import evaluate
 
 _INTERPRETER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class CpuBackend(Backend):
+    solvers = SOLVERS
+
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         self.target = host_target()
@@ -36,8 +42,21 @@ class CpuBackend(Backend):
         self.idle_arenas: list[Arenas] = []
 
     def compile(self, graph: Graph) -> Plan:
-        optimize = self.options.optimize
-        return CpuPlan(legalize(passes.optimize(graph, optimize), self.target, use_winograd=optimize), self)
+        return CpuPlan(self._legal(graph), self)
+
+    def workspace(self, graph: Graph) -> int:
+        return arena_bytes(schedule(self._legal(graph), self.target, evaluate, self.threads).steps)
+
+    @cached_property
+    def processor(self) -> str:
+        return f"{llvm.get_host_cpu_name()} {self.target.name} x{self.threads}"
+
+    def guess_solver(self, conv: Convolution) -> Solver:
+        return guess(conv, exact=not self.options.optimize)
+
+    def _legal(self, graph: Graph) -> Graph:
+        optimized = passes.optimize(graph, self.options.optimize)
+        return legalize(optimized, self.target, lambda conv: SOLVERS[self.choose_solver(conv).name])
 
 
 class CpuPlan(Plan):

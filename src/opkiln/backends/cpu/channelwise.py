@@ -23,12 +23,8 @@ class Channelwise(ops.Window):
         return TensorType(product_type(filters[0].dtype) if filters else image.dtype, shape)
 
 
-_MAX_DEPTHWISE_TAPS = 64
+MAX_TAPS = 64
 """The depthwise kernel unrolls its window."""
-
-
-def suits_depthwise(op: ops.Conv, filters: Value) -> bool:
-    return op.groups > 1 and filters.shape[-2] == 1 and math.prod(op.size) <= _MAX_DEPTHWISE_TAPS
 
 
 def depthwise_conv(op: ops.Conv, image: Value, filters: Value, fill: ops.Operand = 0) -> Value:
@@ -42,7 +38,7 @@ def depthwise_conv(op: ops.Conv, image: Value, filters: Value, fill: ops.Operand
 
 
 def pool(op: ops.Pool, image: Value) -> Value:
-    if math.prod(op.size) > _MAX_DEPTHWISE_TAPS or not convert.computes(image.dtype):
+    if math.prod(op.size) > MAX_TAPS or not convert.computes(image.dtype):
         return current().apply(op, image)
     return _channelwise(op, op.function, dense(image), identity(op.function, image.dtype))
 

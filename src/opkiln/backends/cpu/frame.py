@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkiln import ops
+from opkiln.backends.buffers import Buffer, Home, Strided
 from opkiln.backends.cpu.assemble import Allocation, Bytecode, Stop
-from opkiln.backends.cpu.buffers import Buffer, Home, Strided
 from opkiln.backends.cpu.codegen import convert
 from opkiln.backends.cpu.codegen.kernel import FAULT, FAULT_VALUE
 from opkiln.backends.cpu.runtime.interpreter import POOL

@@ -5,11 +5,23 @@ from typing import Protocol
 
 from opkiln import ops
 from opkiln.backends import costs
+from opkiln.backends.buffers import Strided, coalesce
+from opkiln.backends.contraction import Contraction, nests
 from opkiln.backends.cpu.attention import LaidOutAttention
-from opkiln.backends.cpu.buffers import Strided, coalesce
 from opkiln.backends.cpu.channelwise import Channelwise
 from opkiln.backends.cpu.codegen import convert
-from opkiln.backends.cpu.kernels import attention, depthwise, elementwise, gemm, pool, reduce, rows, winograd
+from opkiln.backends.cpu.kernels import (
+    attention,
+    depthwise,
+    direct,
+    elementwise,
+    gemm,
+    pool,
+    reduce,
+    rows,
+    tiled,
+    winograd,
+)
 from opkiln.backends.cpu.kernels.formula import Apply, Gather, Given, Literal, Load, Term
 from opkiln.backends.cpu.kernels.sink import Store
 from opkiln.backends.cpu.packed import PackedConv, PackedMatMul
@@ -22,7 +34,7 @@ from opkiln.ops.scalar_math import DIVISION_BY_ZERO
 from opkiln.passes.fusion import Group
 
 _ANCHORS = (
-    *(PackedMatMul, PackedConv, Channelwise, WinogradConv, LaidOutAttention),
+    *(Contraction, PackedMatMul, PackedConv, Channelwise, WinogradConv, LaidOutAttention),
     *(ops.Pool, ops.Softmax, ops.Normalize, ops.Reduce, ops.ArgReduce, ops.Accumulate, ops.Iota),
 )
 
@@ -40,20 +52,26 @@ def is_anchor(node: Node) -> bool:
     return isinstance(node.op, _ANCHORS) and all(convert.computes(x.dtype) for x in node.inputs)
 
 
-def launch_group(group: Group, result: Strided, tensors: Tensors, target: Target, threads: int) -> Launch:
+def launch_group(
+    group: Group, result: Strided, tensors: Tensors, target: Target, threads: int
+) -> list[Launch]:
     store = _FormulaBuilder(Store((), [], result, target, threads), tensors).build(group)
-    launch = (
-        _launch_anchor(group.anchor, store, tensors)
-        if group.anchor
-        else elementwise.launch_elementwise(store)
-    )
-    names = [launch.kernel.name if node is group.anchor else node.op.name for node in group.nodes]
-    launch.nodes, launch.label = group.nodes, " + ".join(dict.fromkeys(names))
-    launch.flops = dims.total(map(_flops, group.nodes))
+    if group.anchor is None:
+        launches = [elementwise.launch_elementwise(store)]
+    elif isinstance(op := group.anchor.op, Contraction):
+        left, right = map(tensors.strided, group.anchor.inputs)
+        launch_nest = direct.launch_direct if op.direct else tiled.launch_tiled
+        launches = [launch_nest(store, op, nest) for nest in nests(op.product, left, right, result.shape)]
+    else:
+        launches = [_launch_anchor(group.anchor, store, tensors)]
     inner = {node.output for node in group.nodes[:-1]}
     touched = {x: None for node in group.nodes for x in costs.touched(node) if x not in inner}
-    launch.bytes = dims.total(x.size * x.dtype.itemsize for x in touched)
-    return launch
+    for launch in launches:
+        names = [launch.kernel.name if node is group.anchor else node.op.name for node in group.nodes]
+        launch.nodes, launch.label = group.nodes, " + ".join(dict.fromkeys(names))
+        launch.flops = dims.total(map(_flops, group.nodes)) // len(launches)
+        launch.bytes = dims.total(x.size * x.dtype.itemsize for x in touched) // len(launches)
+    return launches
 
 
 def launch_copy(source: Strided, result: Strided, target: Target) -> Launch:
@@ -67,6 +85,8 @@ def launch_copy(source: Strided, result: Strided, target: Target) -> Launch:
 
 def _flops(node: Node) -> Dim:
     match op := node.op:
+        case Contraction():
+            return op.flops(*node.inputs)
         case PackedMatMul():
             return 2 * node.output.size * node.inputs[0].shape[-1]
         case PackedConv():

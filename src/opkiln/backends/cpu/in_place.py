@@ -1,6 +1,6 @@
 """Lets a result take over the memory of the argument that it replaces."""
 
-from opkiln.backends.cpu.buffers import Buffer, Home
+from opkiln.backends.buffers import Buffer, Home
 from opkiln.backends.cpu.kernels.elementwise import Elementwise
 from opkiln.backends.cpu.kernels.formula import Gather
 from opkiln.backends.cpu.steps import Check, HostCall, Launch, LoopEnd, Step
@@ -21,7 +21,9 @@ def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buff
         index = first_use.get(new, -1)
         if index > last_exit and last_use.get(old, -1) <= index and new.home is Home.RESULT:
             writer = steps[index]
-            if isinstance(writer, Launch) and _reads_only_where_it_writes(writer, old, new):
+            if isinstance(writer, Launch) and (
+                old not in last_use or _reads_only_where_it_writes(writer, old, new)
+            ):
                 new.home, new.predecessor = Home.SUCCESSOR, old
                 last_use[old] = len(steps)
 

@@ -1,28 +1,31 @@
 """Rewrites that leave only the operations, types and forms that kernels exist for."""
 
-from functools import partial
+from collections.abc import Callable
 
 from opkiln import ops
-from opkiln.backends.cpu import products, signedness, winograd
+from opkiln.backends.contraction import contract, has_float8
+from opkiln.backends.cpu import products, signedness
 from opkiln.backends.cpu.attention import laid_out_attention
 from opkiln.backends.cpu.channelwise import pool
 from opkiln.backends.cpu.kernels import formula
+from opkiln.backends.cpu.solvers import CpuSolver, guess
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.solvers import Convolution, Windowed
 from opkiln.graph import Dims, Graph, Node, Value, current, dtypes
 from opkiln.graph.rewrite import Uses, rewrite
 from opkiln.passes.attention import Attention
-from opkiln.passes.decompose import expand_composite, transposed_conv_as_conv
+from opkiln.passes.decompose import expand_composite
 from opkiln.passes.simplify import simplify
 
 
-def legalize(graph: Graph, target: Target, use_winograd: bool = True) -> Graph:
+def legalize(graph: Graph, target: Target, choose: Callable[[Convolution], CpuSolver] = guess) -> Graph:
     def to_kernels(node: Node, uses: Uses) -> Value | None:
         if node.is_constant:
             return None
-        if use_winograd and isinstance(op := node.op, ops.Conv):
-            image, filters = node.inputs
-            if tile := winograd.choose_tile(op, image, filters):
-                return winograd.winograd_conv(op, image, filters, target, tile)
+        if isinstance(op := node.op, Windowed):
+            image, other = node.inputs
+            sums = choose(Convolution.of(op, image, other)).solve(op, image, other, target)
+            return ops.cast(sums, node.output.dtype)
         return _legal_form(node, target)
 
     def to_formulas(node: Node, uses: Uses) -> Value | None:
@@ -39,12 +42,8 @@ def _legal_form(node: Node, target: Target) -> Value | None:
     op, dtype = node.op, node.output.dtype
     match op:
         case ops.MatMul():
-            return ops.cast(products.matmul(node.inputs[0], node.inputs[1], target), dtype)
-        case ops.Conv():
-            return ops.cast(products.conv(op, node.inputs[0], node.inputs[1], target), dtype)
-        case ops.ConvTranspose():
-            conv = partial(products.conv, target=target)
-            return ops.cast(transposed_conv_as_conv(op, node.inputs[0], node.inputs[1], conv), dtype)
+            a, b = node.inputs
+            return ops.cast(contract(op, a, b) if has_float8(a, b) else products.matmul(a, b, target), dtype)
         case Attention():
             return laid_out_attention(op, node.inputs, target)
         case ops.Reduce(function, axes):

@@ -11,6 +11,7 @@ from opkiln.backends.cpu.packed import PackedMatMul, dense, in_chunks, pack
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import Op, TensorType, Value, current, dims, dtypes
 from opkiln.graph.evaluate import evaluate
+from opkiln.passes.matching import spread_operands
 
 _MIN_WEIGHTS = 1 << 17
 """Fewer stay in cache as float32, and are faster that way."""
@@ -51,14 +52,14 @@ def narrow_matmul(a: Value, b: Value, target: Target) -> Value | None:
     ):
         return None
     plain = vars(choose_microkernel(target, dtypes.float32, 1 << 10))
-    halves = [b] if b.dtype != dtypes.float32 else _spread_operands(b, ops.Cast)
+    halves = [b] if b.dtype != dtypes.float32 else spread_operands(b, ops.Cast)
     if halves and (
         halves[0].dtype == dtypes.bfloat16 or (halves[0].dtype == dtypes.float16 and target.converts_float16)
     ):
         half = HalfMicrokernel(**plain, stored=halves[0].dtype)
         return current().apply(PackedMatMul(half, b.shape[1]), ops.widen(a), pack(halves[0], half, 0))
 
-    operands = _spread_operands(b, ops.Dequantize) if b.dtype == dtypes.float32 else None
+    operands = spread_operands(b, ops.Dequantize) if b.dtype == dtypes.float32 else None
     if not operands or not dtypes.is_integer(operands[0].dtype) or operands[0].dtype.itemsize > 1:
         return None
     width = plain["lanes"] * plain["vectors"]
@@ -71,15 +72,6 @@ def narrow_matmul(a: Value, b: Value, target: Target) -> Value | None:
     return current().apply(
         PackedMatMul(coded, b.shape[1]), a, dense(current().apply(PackCodes(coded), *chunked))
     )
-
-
-def _spread_operands(x: Value, kind: type[ops.Pointwise]) -> list[Value] | None:
-    """If `x` is a view of a `kind` node's result: each operand, as it applies to every element of `x`."""
-    if isinstance(x.op, kind):
-        return [ops.stretch(operand, x.shape) for operand in x.inputs]
-    if isinstance(x.op, ops.View) and (operands := _spread_operands(x.inputs[0], kind)):
-        return [current().apply(x.op, operand) for operand in operands]
-    return None
 
 
 def _block_size(parameters: list[Value], sizes: list[int]) -> int | None:

@@ -1,4 +1,4 @@
-"""Chooses how a matmul or a convolution is computed.
+"""Matmul and convolution on operands that are packed beforehand, as suits stored weights.
 
 Integer operands arrive as `center(x, zero_point)`, which is int16, and every target can multiply pairs of
 those exactly. A byte dot product does twice as much at once, but on the stored bytes, so the zero points
@@ -11,13 +11,14 @@ from collections.abc import Callable
 from functools import partial
 
 from opkiln import ops
-from opkiln.backends.cpu.channelwise import depthwise_conv, suits_depthwise
+from opkiln.backends.cpu.channelwise import depthwise_conv
 from opkiln.backends.cpu.narrow_weights import narrow_matmul
 from opkiln.backends.cpu.packed import packed_conv, packed_matmul
 from opkiln.backends.cpu.signedness import as_bytes
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import DType, Value, dtypes
 from opkiln.graph.evaluate import evaluate
+from opkiln.ops.views import window
 from opkiln.passes.matching import behind_views, is_row
 
 
@@ -36,12 +37,15 @@ def matmul(a: Value, b: Value, target: Target) -> Value:
     return _less(sums, b_zero, a_bytes, [-1])
 
 
-def conv(op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
-    unpadded = all(amount == 0 for amount in op.before + op.after)
-    if unpadded and op.groups == 1 and set(op.size + op.strides) == {1}:
-        return matmul(image, ops.relabel(filters, filters.shape[-2:]), target)
+def pointwise_conv(op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+    """An unpadded 1 x 1 convolution of one group."""
+    shape = image.shape[0], *op.places(image.shape[1:-1]), image.shape[-1]
+    cells = window(image, (0,) * image.rank, shape, (1, *op.strides, 1))
+    return matmul(cells, ops.relabel(filters, filters.shape[-2:]), target)
+
+
+def conv(op: ops.Conv, image: Value, filters: Value, target: Target, depthwise: bool = False) -> Value:
     left, right = _stored(image, activation_bytes(target)), _stored(filters, dtypes.int8)
-    depthwise = suits_depthwise(op, filters)
     slide: Callable[..., Value] = depthwise_conv if depthwise else partial(packed_conv, target=target)
     in_bytes = right[0] if target.byte_dot and right and _is_zero(right[1]) else None
     # The depthwise kernel widens bytes as it loads them, so it takes them with int16 filters too.

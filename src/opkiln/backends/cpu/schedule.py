@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opkiln import ops
-from opkiln.backends.cpu.buffers import Buffer, Home, Strided, starts_of
+from opkiln.backends.buffers import Buffer, Home, Strided, starts_of
+from opkiln.backends.contraction import Contraction
 from opkiln.backends.cpu.codegen import convert
 from opkiln.backends.cpu.codegen.emitter import CACHE_LINE
 from opkiln.backends.cpu.groups import is_anchor, launch_copy, launch_group
@@ -66,6 +67,8 @@ class _Scheduler:
         self._epochs: dict[Node, object] = {}
         """Nodes with the same entry see the same symbols, and lie in the same graph."""
         self._reserved: dict[Value, Strided] = {}
+        self._in_any_layout: set[Value] = set()
+        """Their kernels are as fast whichever axis of the result is dense."""
 
     def strided(self, value: Value) -> Strided:
         if value not in self.placed:
@@ -108,8 +111,10 @@ class _Scheduler:
         self.steps.append(Check(guards.get(None, ())))
         for item in fuse(graph, formula.supports, is_anchor):
             if isinstance(item, Group):
+                if item.anchor and isinstance(item.anchor.op, Contraction):
+                    self._in_any_layout.add(item.result)
                 self.placed[item.result] = result = self._destination(item.result)
-                self.steps.append(launch_group(item, result, self, self.target, self.threads))
+                self.steps += launch_group(item, result, self, self.target, self.threads)
             else:
                 self._add_node(item)
                 if item in guards:
@@ -193,7 +198,9 @@ class _Scheduler:
             or self._epochs[reader] is not self._epochs[value.node]
         ):
             return None
-        if isinstance(reader.op, ops.Transpose) and reader.op.perm[-1] == value.rank - 1:
+        if isinstance(reader.op, ops.Transpose) and (
+            reader.op.perm[-1] == value.rank - 1 or value in self._in_any_layout
+        ):
             return self._destination(reader.output).transposed(inverse(reader.op.perm))
         if isinstance(reader.op, ops.Concat | ops.Pad) and value.rank:
             return dict(self._parts(reader, self._destination(reader.output)))[value]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opkiln.backends.cpu.buffers import Buffer, Strided
+from opkiln.backends.buffers import Buffer, Strided
 from opkiln.backends.cpu.codegen.kernel import Entry, Kernel
 from opkiln.graph import Dim, Guard, Node, Shape
 from opkiln.graph.dims import Symbol

@@ -39,6 +39,11 @@ class Target:
         vnni = "avx512vnni" if self.vector_bytes == 64 else "avxvnni"
         return "vnni" if vnni in self.features else None
 
+    @property
+    def bfloat16_dot(self) -> bool:
+        """Whether it sums pairs of bfloat16 products at twice the pace of float32."""
+        return "avx512bf16" in self.features
+
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _SSE4 = frozenset({"sse4.1", "sse4.2"})
@@ -48,6 +53,8 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 TARGETS = {
     target.name: target
     for target in (
+        # The bfloat16 dot product is known to pay only on AMD's processors, and only they have SSE4a.
+        Target("avx512-bf16", _X86, "x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16", "sse4a"}, 64, 32),
         Target("avx512-vnni", _X86, "x86-64-v4", _AVX512 | {"avx512vnni"}, 64, 32),
         Target("avx512", _X86, "x86-64-v4", _AVX512, 64, 32),
         Target("avx2-vnni", _X86, "x86-64-v3", _AVX2 | {"avxvnni"}, 32, 16),

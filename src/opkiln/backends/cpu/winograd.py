@@ -6,17 +6,21 @@ four times as large, and a rounding error of about 1e-6 relative to the tile's l
 in the image makes its whole tile NaN.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from opkiln import ops
+from opkiln.backends.contraction import contract
 from opkiln.backends.cpu.kernels.microkernel import Microkernel, choose_microkernel
-from opkiln.backends.cpu.packed import filled, in_chunks
+from opkiln.backends.cpu.packed import dense, filled, in_chunks
 from opkiln.backends.cpu.runtime.memory import aligned_empty
 from opkiln.backends.cpu.target import Target
-from opkiln.graph import Dim, Op, TensorType, Value, current, dims, dtypes
+from opkiln.graph import Dim, Op, TensorType, Value, current, dims
+from opkiln.ops.views import numbers
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """Where the polynomials are evaluated, besides infinity. These round about four times less than 1 and 2."""
@@ -53,7 +57,7 @@ class SpreadFilters(Op):
         return TensorType(filters.dtype, (filters.shape[0], (self.tile + 2) ** 2, *filters.shape[-2:]))
 
     def reference(self, filters: np.ndarray) -> np.ndarray:
-        transform = np.kron(*[matrices(self.tile)[1]] * 2).astype(filters.dtype)
+        transform = _filter_transform(self.tile).astype(filters.dtype)
         spread = aligned_empty((len(filters), len(transform), *filters.shape[-2:]), filters.dtype)
         for panel, result in zip(filters, spread, strict=True):  # one at a time, to stay in cache
             np.matmul(transform, panel.reshape(9, -1), out=result.reshape(len(transform), -1))
@@ -72,23 +76,32 @@ def matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return results, filters, image
 
 
-def choose_tile(op: ops.Conv, image: Value, filters: Value) -> int | None:
-    """Any answer is right for every image, so the example's size may decide."""
-    plain = (op.size, op.strides, op.dilations, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    if not (plain and filters.is_constant and filters.dtype == dtypes.float32):
-        return None
-    channels, outputs, *places = map(dims.example, (*filters.shape[-2:], *op.places(image.shape[1:-1])))
-    if min(channels, outputs) < _MIN_CHANNELS or channels * outputs * np.prod(places) < _MIN_PRODUCTS:
+def _filter_transform(tile: int) -> np.ndarray:
+    return np.kron(*[matrices(tile)[1]] * 2)
+
+
+def paying_tile(channels: int, outputs: int, places: Sequence[int]) -> int | None:
+    """None where the transforms cost more than they save. Any answer is right for every image."""
+    if min(channels, outputs) < _MIN_CHANNELS or channels * outputs * math.prod(places) < _MIN_PRODUCTS:
         return None
     for tile in (4, 2) if channels * outputs <= _MAX_FILTERS_FOR_LARGE_TILES else (2,):
-        if np.prod([-(-n // tile) for n in places]) >= _MIN_TILES:
+        if math.prod(-(-n // tile) for n in places) >= _MIN_TILES:
             return tile
     return None
 
 
-def winograd_conv(op: ops.Conv, image: Value, filters: Value, target: Target, tile: int) -> Value:
-    channels, outputs = filters.shape[-2:]
+def winograd_conv(op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+    image, filters, (channels, outputs) = ops.widen(image), ops.widen(filters), filters.shape[-2:]
+    tile = (
+        paying_tile(dims.example(channels), dims.example(outputs), numbers(op.places(image.shape[1:-1]))) or 2
+    )
     micro = choose_microkernel(target, filters.dtype, outputs)
-    panels = current().apply(SpreadFilters(tile), ops.move_axis(in_chunks(filters, -1, micro.width), -2, 0))
+    by_panel = ops.move_axis(in_chunks(filters, -1, micro.width), -2, 0)
+    if filters.is_constant:
+        panels = current().apply(SpreadFilters(tile), by_panel)
+    else:
+        transform = ops.constant(_filter_transform(tile)[None], filters.dtype)
+        spread = contract(ops.MatMul(), transform, ops.flatten(ops.flatten(dense(by_panel), 1, 3), 2))
+        panels = ops.relabel(spread, (*spread.shape[:2], channels, micro.width))
     winograd = WinogradConv(op.size, op.strides, op.dilations, op.before, op.after, tile, micro, outputs)
     return current().apply(winograd, image, panels, filled(channels, 0, image))

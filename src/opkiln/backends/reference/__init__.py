@@ -2,24 +2,35 @@
 
 import time
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from opkiln import ops
 from opkiln.backends import costs
 from opkiln.backends.constants import ConstantStore, Recipe
 from opkiln.backends.plan import Backend, BackendOptions, Plan, StepProfile, bind_inputs, place_guards
+from opkiln.backends.solvers import Solver
 from opkiln.graph import Graph, GuardFailed, Node, Value, dims
 from opkiln.graph.evaluate import Evaluator, run_node
 
 
 class ReferenceBackend(Backend):
+    solvers = MappingProxyType({"direct": Solver("direct", copies_image=True)})
+    processor = "NumPy"
+
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         self._constants = ConstantStore()
 
     def compile(self, graph: Graph) -> Plan:
         return ReferencePlan(graph, self._constants)
+
+    def workspace(self, graph: Graph) -> int:
+        """An estimate: what every node makes, as if all were kept."""
+        made = (x for node in graph.nodes if not isinstance(node.op, ops.View) for x in node.outputs)
+        return sum(dims.example(x.size) * x.dtype.itemsize for x in made)
 
 
 class ReferencePlan(Plan):

@@ -3,6 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
+from opkiln.backends.cpu.codegen import float8
 from opkiln.backends.cpu.codegen.values import Reg, llvm_type
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import DType, dtypes
@@ -14,7 +15,7 @@ ROUNDER = 1.5 * 2**23
 
 def computes(dtype: DType) -> bool:
     """Whether kernels can do arithmetic on this type. They can move any type of a fixed width."""
-    return dtype.kind in "iub" or dtype in (float16, bfloat16, float32, float64)
+    return dtype.kind in "iub" or dtype in (*dtypes.FLOAT8, float16, bfloat16, float32, float64)
 
 
 def moves(dtype: DType) -> bool:
@@ -32,6 +33,11 @@ def converts(source: DType, result: DType) -> bool:
 
 def widen(x: Reg, target: Target) -> Reg:
     """To the type that arithmetic is done in."""
+    if x.dtype in dtypes.FLOAT8:
+        if not (target.converts_float16 and float8.fits_float16(x.dtype)):
+            return float8.to_float32(x)
+        half, factor = float8.as_float16(x)
+        return widen(half, target) if factor == 1 else widen(half, target) * factor
     if x.dtype == bfloat16:
         return (x.bits_as(uint16).to(uint32) << 16).bits_as(float32)
     if x.dtype != float16:
@@ -52,10 +58,23 @@ def convert(x: Reg, dtype: DType, target: Target) -> Reg:
     if x.dtype == dtype:
         return x
     x = widen(x, target)
-    if dtype in (float16, bfloat16):
+    if dtype in (*dtypes.FLOAT8, float16, bfloat16):
         single = x.to(float32) if x.dtype == float32 or x.dtype.itemsize < 4 else _round_to_odd(x.to(float64))
+        if dtype in dtypes.FLOAT8:
+            return float8.from_float32(single, dtype)
         return _to_bfloat16(single) if dtype == bfloat16 else _to_float16(single, target)
     return _truncate(x, dtype) if x.is_float and dtype.kind in "iu" else x.to(dtype)
+
+
+def as_factor(x: Reg, round_to: DType | None, target: Target) -> Reg:
+    """Widened for a product, after the rounding of `ops.Narrow` if there is a type for that."""
+    x = widen(x, target)
+    if round_to is None:
+        return x
+    if round_to in dtypes.FLOAT8:
+        low, high = dtypes.finite_range(round_to)
+        x = x.max(low).min(high)
+    return widen(convert(x, round_to, target), target)
 
 
 def quantize(steps: Reg, zero_point: Reg, rounding: str) -> Reg:

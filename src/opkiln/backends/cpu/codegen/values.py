@@ -26,6 +26,16 @@ def llvm_type(dtype: DType, lanes: int = 1) -> ir.Type:
     return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
 
+class _BFloatType(ir.Type):
+    """LLVM's bfloat16, which llvmlite lacks. Only intrinsics take it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloatType()
+
+
 def _mangle(type: ir.Type) -> str:
     if isinstance(type, ir.VectorType):
         return f"v{type.count}{_mangle(type.element)}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opkiln.backends.cpu.buffers import Strided
+from opkiln.backends.buffers import Strided
 from opkiln.backends.cpu.codegen import functions
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel

@@ -11,7 +11,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from opkiln.backends.cpu.buffers import Strided
+from opkiln.backends.buffers import Strided
 from opkiln.backends.cpu.channelwise import Channelwise
 from opkiln.backends.cpu.codegen import functions
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv

@@ -11,7 +11,7 @@ is fetched from memory by one core only.
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opkiln.backends.cpu.buffers import Strided
+from opkiln.backends.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg

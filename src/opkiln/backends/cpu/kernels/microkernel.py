@@ -2,7 +2,7 @@
 
 Vocabulary:
 
-    depth   the axis that is summed over, in *words*: one float, or the integers that one lane multiplies
+    depth   the axis that is summed over, in *words*: one float, or the narrower numbers that one lane multiplies
     panel   `width` columns of the right-hand matrix, packed as [depth, width] so that it streams
     tile    `height` rows by `width` columns of sums, all held in registers
 
@@ -22,10 +22,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from llvmlite import ir
+
 from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Emitter, Index, Routine, Variable
-from opkiln.backends.cpu.codegen.values import Pointer, Reg, call
+from opkiln.backends.cpu.codegen.values import BFLOAT, Pointer, Reg, call
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import Dim, DType, dims, dtypes
+from opkiln.ops.linear import sum_type
 
 Step = Callable[[list[Reg], Reg, int], None]
 """Multiplies a row of the panel with the left-hand words at an index plus a constant offset."""
@@ -44,10 +47,12 @@ class Microkernel(Routine):
     height: int
     left_step: int = 1
     """Words between neighbours in a row of the left-hand matrix."""
+    accumulates: bool = False
+    """Whether it adds to the sums that are there."""
 
     @property
     def sum_type(self) -> DType:
-        return dtypes.int32 if self.dtype.itemsize < 4 else self.dtype
+        return sum_type(self.dtype)
 
     @property
     def word(self) -> int:
@@ -140,7 +145,10 @@ class Microkernel(Routine):
             self.walk(k, right, height, partial(step, lefts))
         for r, row in enumerate(tile):
             for v, total in enumerate(row):
-                Pointer(sums + (first + r) * sums_step, dtype).store(v * lanes, total.value)
+                line = Pointer(sums + (first + r) * sums_step, dtype)
+                line.store(
+                    v * lanes, total.value + line.load(v * lanes, lanes) if self.accumulates else total.value
+                )
 
 
 def multiply_add(target: Target, word: int, left: Reg, right: Reg, total: Reg) -> Reg:
@@ -148,6 +156,10 @@ def multiply_add(target: Target, word: int, left: Reg, right: Reg, total: Reg) -
     if word == 1:
         return left.fma(right, total)
     bits = 8 * target.vector_bytes
+    if total.is_float:
+        pairs = ir.VectorType(BFLOAT, 2 * total.lanes)
+        a, b = (x.like(x.builder.bitcast(x.ir, pairs)) for x in (left, right))
+        return _intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", total, total, a, b)
     if word == 4:
         name = "aarch64.neon.sdot.v4i32.v16i8" if target.byte_dot == "sdot" else f"x86.avx512.vpdpbusd.{bits}"
         return _intrinsic(name, total, total, left.bits_as(dtypes.int8), right.bits_as(dtypes.int8))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.cpu.buffers import Strided
+from opkiln.backends.buffers import Strided
 from opkiln.backends.cpu.codegen import functions
 from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Emitter
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel

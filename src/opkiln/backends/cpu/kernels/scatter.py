@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opkiln import ops
-from opkiln.backends.cpu.buffers import Strided
+from opkiln.backends.buffers import Strided
 from opkiln.backends.cpu.codegen import convert, functions
 from opkiln.backends.cpu.codegen.emitter import Emitter
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from opkiln.backends.cpu.buffers import Strided, coalesce
+from opkiln.backends.buffers import Strided, coalesce
 from opkiln.backends.cpu.codegen.emitter import Emitter, Index, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span

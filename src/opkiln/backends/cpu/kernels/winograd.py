@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln.backends.cpu.buffers import Strided
+from opkiln.backends.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Emitter, Routine, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg

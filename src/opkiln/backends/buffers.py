@@ -83,6 +83,9 @@ class Strided:
                 return replace(self.window(starts, sizes), strides=strides)
             case ops.Reshape(shape):
                 return self.reshaped(shape)
+            case ops.Restride(shape, steps, start):
+                strides = tuple(step * self.strides[0] for step in steps)
+                return replace(self.window((start,), shape), strides=strides)
         raise AssertionError(op)
 
     def transposed(self, perm: Sequence[int]) -> Strided:

@@ -1,0 +1,83 @@
+"""FP8 forward convolution beside PyTorch, which has to widen, convolve and narrow.
+
+python -m benchmarks.convolution [THREADS]
+"""
+
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+from opkiln import conv
+from opkiln.backends.cpu.ceilings import measure_ceilings
+from opkiln.conv.samples import random_operand
+
+TURNS, SECONDS, SCALE = 3, 0.5, 1 / 16
+SIZES = [(16, 128, 16), (64, 128, 28), (64, 256, 14), (64, 512, 7), (64, 1024, 14)]
+"""Batch, channels in and out, and the image's side: the 1 x 1 layers that end MIOpen's FP8 tests."""
+PROBLEMS = [conv.Problem((n, c, side, side), (c, c, 1, 1), "float8_e4m3fn") for n, c, side in SIZES]
+
+Call = Callable[[], np.ndarray]
+
+
+def with_opkiln(x: np.ndarray, w: np.ndarray, threads: int) -> Call:
+    return lambda: conv.forward(x, w, scale=SCALE, threads=threads)
+
+
+def with_torch(x: np.ndarray, w: np.ndarray, threads: int) -> Call:
+    import torch
+
+    torch.set_num_threads(threads)
+    image, filters = (torch.from_numpy(a.view(np.uint8)).view(torch.float8_e4m3fn) for a in (x, w))
+
+    def call() -> np.ndarray:
+        sums = torch.nn.functional.conv2d(image.float(), filters.float() * SCALE)
+        return sums.to(image.dtype).view(torch.uint8).numpy().view(x.dtype)
+
+    return call
+
+
+def measure(prepare: Callable[..., Call], threads: int) -> list[tuple[float, np.ndarray]]:
+    """For each problem, the median seconds of a call, and the first image of the result."""
+    found = []
+    for problem in PROBLEMS:
+        call = prepare(*map(random_operand, problem.operand_shapes, problem.operand_types, (0, 1)), threads)
+        first_image, times = call()[0].astype(np.float32), []
+        while sum(times) < SECONDS or len(times) < 3:
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+        found.append((statistics.median(times), first_image))
+    return found
+
+
+def main(threads: int) -> None:
+    ours, theirs, peaks = [], [], []
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for _ in range(TURNS):
+            ours.append(pool.submit(measure, with_opkiln, threads).result())
+            theirs.append(pool.submit(measure, with_torch, threads).result())
+            peaks.append(measure_ceilings(threads).flops)
+    print("| Image | GFLOP/s | Of FMA peak | PyTorch's GFLOP/s | Our speed | Equal results |")
+    print("|---|---:|---:|---:|---:|---:|")
+    ratios = []
+    for i, problem in enumerate(PROBLEMS):
+        mine, peer = (
+            problem.flops / statistics.median(turn[i][0] for turn in side) for side in (ours, theirs)
+        )
+        ratios.append(mine / peer)
+        print(
+            f"| {' x '.join(map(str, problem.x_shape))} | {mine / 1e9:.0f} | {mine / max(peaks):.0%} "
+            f"| {peer / 1e9:.0f} | {ratios[-1]:.2f}x | {np.mean(ours[0][i][1] == theirs[0][i][1]):.2%} |"
+        )
+    print(
+        f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x; FMA peak {max(peaks) / 1e9:.0f} GFLOP/s"
+    )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 2)

@@ -1,0 +1,122 @@
+"""The CPU's ways of computing a convolution, and the guess at which is fastest."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from opkiln import ops
+from opkiln.backends.contraction import contract, has_fixed_phases, has_float8
+from opkiln.backends.cpu import channelwise, products, winograd
+from opkiln.backends.cpu.target import Target
+from opkiln.backends.solvers import IN_GRAPH, Convolution, Solver, Windowed
+from opkiln.graph import Value, dtypes
+from opkiln.ops.linear import sum_type
+from opkiln.passes.decompose import transposed_conv_as_conv
+
+_NO_FILTER_GRADIENT = "it does not compute the gradient of weights"
+_THIN_GROUP = 16
+"""With fewer pairs of channels in a group, a tile is mostly packing and idle lanes."""
+
+
+class CpuSolver(Solver):
+    def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
+        """The sums, before they are rounded to the operation's type."""
+        if isinstance(op, ops.ConvTranspose):
+            return transposed_conv_as_conv(op, image, other, partial(self.convolve, target=target))
+        assert isinstance(op, ops.Conv)
+        return self.convolve(op, image, other, target)
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        return products.conv(op, image, filters, target)
+
+
+class Direct(CpuSolver):
+    def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
+        if not has_fixed_phases(op):
+            return super().solve(op, image, other, target)
+        return contract(op, image, other, direct=True)
+
+
+class ImplicitGemm(CpuSolver):
+    """Stored filters are packed once. Others, and all float8, are packed tile by tile from where they lie."""
+
+    def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
+        varies = not other.is_constant and (dtypes.is_float(other.dtype) or other.dtype == dtypes.int8)
+        if isinstance(op, ops.ConvFilterGradient) or (
+            has_fixed_phases(op) and (varies or has_float8(image, other))
+        ):
+            return contract(op, image, other)
+        return super().solve(op, image, other, target)
+
+
+class Matmul(ImplicitGemm):
+    def obstacle(self, conv: Convolution) -> str | None:
+        op = conv.op
+        if set(op.size) != {1}:
+            return "the filter is larger than 1 x 1"
+        if op.groups > 1:
+            return "there are several groups"
+        return "the image is padded" if any(op.before) or max(op.after) > 0 else None  # type: ignore[type-var, operator]
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        if any(amount != 0 for amount in op.before + op.after):  # padding that only the example lacks
+            return super().convolve(op, image, filters, target)
+        return products.pointwise_conv(op, image, filters, target)
+
+
+class Winograd(CpuSolver):
+    def obstacle(self, conv: Convolution) -> str | None:
+        op = conv.op
+        if isinstance(op, ops.ConvFilterGradient):
+            return _NO_FILTER_GRADIENT
+        if (op.size, op.strides, op.dilations, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
+            return "it takes only 3 x 3 filters with no stride, dilation or groups"
+        return None if sum_type(conv.types[0]) == dtypes.float32 else "it sums only in float32"
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        return winograd.winograd_conv(op, image, filters, target)
+
+
+class Depthwise(CpuSolver):
+    def obstacle(self, conv: Convolution) -> str | None:
+        op = conv.op
+        if isinstance(op, ops.ConvFilterGradient):
+            return _NO_FILTER_GRADIENT
+        if op.groups == 1 or conv.group_channels != 1:
+            return "it takes only several groups that each read one channel"
+        taps = op.size
+        if isinstance(op, ops.ConvTranspose):
+            taps = tuple(-(-span // stride) for span, stride in zip(op.spans, op.strides, strict=True))
+        return (
+            f"the filter has over {channelwise.MAX_TAPS} taps"
+            if math.prod(taps) > channelwise.MAX_TAPS
+            else None
+        )
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        return products.conv(op, image, filters, target, depthwise=True)
+
+
+DIRECT, MATMUL, IMPLICIT_GEMM = Direct("direct"), Matmul("matmul"), ImplicitGemm("implicit_gemm")
+WINOGRAD, DEPTHWISE = Winograd("winograd", copies_image=True), Depthwise("depthwise", copies_image=True)
+SOLVERS: Mapping[str, CpuSolver] = {x.name: x for x in (DIRECT, MATMUL, IMPLICIT_GEMM, WINOGRAD, DEPTHWISE)}
+
+
+def guess(conv: Convolution, exact: bool = False) -> CpuSolver:
+    """`exact` rules Winograd out, which rounds differently and spreads infinities."""
+    if not DEPTHWISE.obstacle(conv):
+        return DEPTHWISE
+    if not (exact or WINOGRAD.obstacle(conv)) and _winograd_pays(conv):
+        return WINOGRAD
+    if not MATMUL.obstacle(conv):
+        return MATMUL
+    thin = conv.op.groups > 1 and conv.group_channels * conv.group_outputs < _THIN_GROUP
+    return DIRECT if thin and not conv.stored_filters and conv.types[0] != dtypes.int16 else IMPLICIT_GEMM
+
+
+def _winograd_pays(conv: Convolution) -> bool:
+    if set(conv.types) != {dtypes.float32} or not winograd.paying_tile(*conv.other[-2:], conv.places):
+        return False
+    if conv.layout == IN_GRAPH:
+        return conv.stored_filters and isinstance(conv.op, ops.Conv)
+    return False

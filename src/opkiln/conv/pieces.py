@@ -1,0 +1,140 @@
+"""A problem as one of the graph's three convolution operations, and that cut into pieces.
+
+Here every tensor is in the graph's order: images `[batch, *space, channels]`, and filters
+`[*size, channels / groups, outputs]`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from opkiln import ops
+from opkiln.backends.solvers import Convolution, Windowed
+from opkiln.conv.problem import Direction, Problem
+from opkiln.ops.views import numbers
+from opkiln.ops.windows import Ints
+
+_PIECE_ELEMENTS = 1 << 20
+"""Of image and result together. As float32, they then stay in the last cache."""
+_PIECE_FILTERS = 4
+"""Filters are prepared anew for each piece, so it is at least this many times as large as they are."""
+
+
+class Arrangement(NamedTuple):
+    """How a problem's arrays become a convolution's."""
+
+    conv: Convolution
+    swapped: bool
+    """Whether the image is the second operand."""
+    image_order: Ints
+    other_order: Ints
+    result_order: Ints
+    """Each is a permutation from the caller's axes to the graph's."""
+
+
+def arrange(problem: Problem) -> Arrangement:
+    """A transposed convolution is a plain one's data gradient, so x and y just trade places."""
+    rank, direction = len(problem.x_shape), problem.direction
+    images = tuple(range(rank)) if problem.channels_last else (0, *range(2, rank), 1)
+    filters = (*images[1:], 0)
+    for_weights = direction == Direction.BACKWARD_WEIGHTS
+    swapped = for_weights and not problem.transposed
+    orders = (images, images, filters) if for_weights else (images, filters, images)
+    shapes, types = (
+        pair[:: -1 if swapped else 1] for pair in (problem.operand_shapes, problem.operand_types)
+    )
+    image, other = (
+        tuple(shape[axis] for axis in order) for shape, order in zip(shapes, orders, strict=False)
+    )
+
+    before, after = zip(*problem.padding, strict=True)
+    geometry = problem.space(problem.w_shape), problem.stride, problem.dilation, before, after, problem.groups
+    op: Windowed
+    if for_weights:
+        op = ops.ConvFilterGradient(*geometry)
+    elif (direction == Direction.FORWARD) != problem.transposed:
+        op = ops.Conv(*geometry)
+    else:
+        op = ops.ConvTranspose(*geometry)
+        other = (*other[:-2], other[-1] // problem.groups, other[-2] * problem.groups)
+    if isinstance(op, ops.ConvTranspose):
+        op = _fitted(op, image[1:-1], problem.space(problem.result_shape))
+    elif any(problem.output_padding):
+        op = _fitted(op, image[1:-1], problem.space(problem.x_shape))
+    layout = "NHWC" if problem.channels_last else "NCHW"
+    return Arrangement(Convolution(op, image, other, types, layout), swapped, *orders)
+
+
+def _fitted(op: Windowed, space: Ints, places: Ints) -> Windowed:
+    """With the padding after the image that gives these places. Less than none leaves cells unread."""
+    few, many = (space, places) if isinstance(op, ops.ConvTranspose) else (places, space)
+    axes = zip(few, op.strides, op.spans, op.before, many, strict=True)
+    return replace(
+        op,
+        after=tuple(
+            (count - 1) * stride + span - before - length for count, stride, span, before, length in axes
+        ),
+    )
+
+
+class Piece(NamedTuple):
+    op: Windowed
+    image: tuple[slice, ...]
+    result: tuple[slice, ...]
+
+
+def whole(conv: Convolution) -> Piece:
+    op, space = conv.op, conv.image[1:-1]
+    if isinstance(op, ops.ConvTranspose) or min(numbers(op.after)) >= 0:
+        return Piece(op, (), ())
+    read = (slice(max(length + after, 0)) for length, after in zip(space, numbers(op.after), strict=True))
+    image = tuple(read)
+    return Piece(_fitted(op, _lengths(image, space), conv.places), (slice(None), *image), ())
+
+
+def pieces(conv: Convolution) -> Iterator[Piece]:
+    """Parts of the result, each with the part of the image that it needs. The largest comes first."""
+    if isinstance(conv.op, ops.ConvFilterGradient):
+        yield whole(conv)
+        return
+    extents, steps = (conv.image[0], *conv.places), _piece_shape(conv)
+    for corner in itertools.product(*map(range, [0] * len(steps), extents, steps)):
+        result = tuple(
+            slice(at, min(at + step, end)) for at, step, end in zip(corner, steps, extents, strict=True)
+        )
+        image, before = zip(*(_needed(conv, axis, part) for axis, part in enumerate(result[1:])), strict=True)
+        space, places = _lengths(image, conv.image[1:-1]), _lengths(result[1:], conv.places)
+        yield Piece(_fitted(replace(conv.op, before=before), space, places), (result[0], *image), result)
+
+
+def _piece_shape(conv: Convolution) -> list[int]:
+    """Outer axes shrink first."""
+    strides = math.prod(conv.op.strides)
+    cells = 1 / strides if isinstance(conv.op, ops.ConvTranspose) else strides
+    room = max(_PIECE_ELEMENTS, _PIECE_FILTERS * math.prod(conv.other)) / max(
+        cells * conv.image[-1] + conv.other[-1], 1
+    )
+    shape = [conv.image[0], *conv.places]
+    for axis, extent in enumerate(shape):
+        most = max(int(room // math.prod(shape[axis + 1 :])), 1)
+        shape[axis] = -(-extent // -(-extent // most))
+    return shape
+
+
+def _needed(conv: Convolution, axis: int, part: slice) -> tuple[slice, int]:
+    """Along a spatial axis: the cells of the image behind these results, and the padding before them."""
+    op, length = conv.op, conv.image[1 + axis]
+    stride, span, before = op.strides[axis], op.spans[axis], numbers(op.before)[axis]
+    if isinstance(op, ops.ConvTranspose):
+        first = min(max((part.start + before - span) // stride + 1, 0), length)
+        stop = min((part.stop - 1 + before) // stride + 1, length)
+        return slice(first, max(stop, first)), before + part.start - first * stride
+    start, stop = part.start * stride - before, (part.stop - 1) * stride + span - before
+    first, last = (min(max(end, 0), length) for end in (start, stop))
+    return slice(first, last), max(first - start, 0) if last > first else 0
+
+
+def _lengths(parts: tuple[slice, ...], space: Ints) -> Ints:
+    return tuple(len(range(length)[part]) for part, length in zip(parts, space, strict=True))

@@ -1,0 +1,81 @@
+"""Rounding to a narrow type the way low-precision arithmetic does: saturating, and perhaps at random."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from opkiln.graph import DType, Value, dtypes
+from opkiln.graph.dtypes import float32, uint32
+from opkiln.ops import arithmetic, scalar_math
+from opkiln.ops.arithmetic import bitcast, cast, clip, elementwise, floor, maximum, pointwise, where, widen
+from opkiln.ops.quantization import Composite
+
+Bits = TypeVar("Bits", Value, np.ndarray)
+_RANDOM_BITS = 24
+"""As many as a float32 holds."""
+
+
+@dataclass(frozen=True)
+class Narrow(Composite):
+    """A cast between floats. float8 saturates, infinity included; wider types overflow as usual."""
+
+    dtype: DType
+
+    def result_type(self, *operands: Value) -> DType:
+        return self.dtype
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        if self.dtype in dtypes.FLOAT8:
+            x = np.clip(x.astype(np.float64), *dtypes.finite_range(self.dtype))
+        return scalar_math.convert(x, self.dtype)
+
+    def expand(self, *operands: Value) -> Value:
+        (x,) = operands
+        if self.dtype in dtypes.FLOAT8:
+            x = clip(widen(x), *dtypes.finite_range(self.dtype))
+        return cast(x, self.dtype)
+
+
+def round_to_nearest(x: Value, dtype: DType) -> Value:
+    """Of a float, with ties to even. float8 and integers saturate."""
+    if dtypes.is_integer(dtype):
+        return cast(arithmetic.round(widen(x)), dtype)
+    return x if x.dtype == dtype else pointwise(Narrow(dtype), x)
+
+
+def round_at_random(x: Value, dtype: DType, keys: Sequence[Value]) -> Value:
+    """To one of the two neighbours in `dtype`, each as likely as it is near.
+
+    The chance comes from the sum of `keys`, which are uint32 and broadcast against `x`.
+    """
+    size, bits = arithmetic.abs(x), bitcast(cast(x, float32), uint32)
+    gap = _gap(bits, dtype, x.dtype)
+    # Starting from all of `x` keeps every partial sum in its shape, so that none needs memory.
+    noise = scramble(sum(keys, bits & 0))
+    chance = cast(cast(_shifted(noise, 32 - _RANDOM_BITS), dtypes.int32), x.dtype) * 2.0**-_RANDOM_BITS
+    steps = size / gap
+    below = floor(steps)
+    rounded = where(chance < steps - below, below + 1, below) * gap
+    return round_to_nearest(where(below < steps, where(x < 0, -rounded, rounded), x), dtype)
+
+
+def scramble(bits: Bits) -> Bits:
+    """A permutation of uint32 in which every bit of the result depends on every bit given."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):  # the constants are Chris Wellons' lowbias32
+        bits = (bits ^ _shifted(bits, shift)) * factor
+    return bits ^ _shifted(bits, 16)
+
+
+def _shifted(bits: Bits, places: int) -> Bits:
+    return elementwise("shift_right", bits, places) if isinstance(bits, Value) else bits >> places
+
+
+def _gap(bits: Value, dtype: DType, result: DType) -> Value:
+    """The distance between the values of `dtype` around the float32 with these bits."""
+    if dtypes.is_integer(dtype):
+        return arithmetic.as_value(1, result)
+    kind, power = ml_dtypes.finfo(dtype), bitcast(bits & 0x7F800000, float32)
+    return cast(maximum(power, float(kind.smallest_normal)) * float(kind.eps), result)
