@@ -61,7 +61,8 @@ def main(threads: int) -> None:
         for _ in range(TURNS):
             ours.append(pool.submit(measure, with_opkiln, threads).result())
             theirs.append(pool.submit(measure, with_torch, threads).result())
-            peaks.append(measure_ceilings(threads).flops)
+            # A busy neighbour can only lower a reading, so the peak is the best of many.
+            peaks += [measure_ceilings(n).flops * threads / n for n in (1, threads) * 3]
     print("| Image | GFLOP/s | Of FMA peak | PyTorch's GFLOP/s | Our speed | Equal results |")
     print("|---|---:|---:|---:|---:|---:|")
     ratios = []

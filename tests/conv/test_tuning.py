@@ -59,9 +59,10 @@ def test_a_version_1_database_opens(database):
         database,
         f"""PRAGMA application_id = 1802071150; PRAGMA user_version = 1;
         CREATE TABLE timings (processor, problem, solver, seconds);
-        INSERT INTO timings VALUES ('{processor}', 'conv NCHW float32 float32 {GEOMETRY}', 'direct', 0.1),
-                                   ('{processor}', 'conv NCHW float32 float32 {GEOMETRY}', 'winograd', 0.2),
-                                   ('{processor}', 'conv graph+stored float32 float32 {GEOMETRY}', 'direct', 1);""",
+        INSERT INTO timings VALUES
+            ('{processor}', 'conv NCHW float32 float32 {GEOMETRY}', 'direct', 0.1),
+            ('{processor}', 'conv NCHW float32 float32 {GEOMETRY}', 'winograd', 0.2),
+            ('{processor}', 'conv graph+stored float32 float32 {GEOMETRY}', 'direct', 1);""",
     )
     assert conv.choose(PROBLEM, threads=3) == session_kernel(opkiln.SessionOptions(3)) == "direct"
     assert conv.choose(PROBLEM, threads=1) == "implicit_gemm"

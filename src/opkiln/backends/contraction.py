@@ -69,8 +69,8 @@ def has_fixed_phases(product: Product) -> bool:
 
 
 def contract(product: Product, left: Value, right: Value, direct: bool = False) -> Value:
-    operands, round_to = zip(as_stored(left), as_stored(right), strict=True)
-    return current().apply(Contraction(product, round_to, direct), *operands)
+    (left, left_rounding), (right, right_rounding) = as_stored(left), as_stored(right)
+    return current().apply(Contraction(product, (left_rounding, right_rounding), direct), left, right)
 
 
 class Role(enum.Enum):

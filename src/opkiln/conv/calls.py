@@ -177,7 +177,7 @@ def _checked_result(problem: Problem, out: Any, *operands: np.ndarray) -> np.nda
     if not out.flags.writeable:
         raise InputError("out is read-only")
     for name, x in zip(problem.operand_names, operands, strict=True):
-        if np.may_share_memory(out, x, max_work=_OVERLAP_WORK):  # type: ignore[call-arg]
+        if np.may_share_memory(out, x, max_work=_OVERLAP_WORK):  # type: ignore[arg-type]
             raise InputError(f"out overlaps {name}, which would be overwritten while it is read")
     return out
 

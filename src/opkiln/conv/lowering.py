@@ -77,7 +77,7 @@ def descending_strides(x: np.ndarray) -> Ints:
 
 
 def random_keys(seed: int, ranges: list[range]) -> list[np.ndarray]:
-    """A key for each index along each axis. An element's chance then depends only on the seed and its place."""
+    """A key for each index along each axis. An element's chance depends only on the seed and its place."""
     salts = np.random.SeedSequence(seed).generate_state(2 * len(ranges)).reshape(-1, 2)
     return [
         scramble(scramble(np.arange(part.start, part.stop).astype(np.uint32) ^ first) + second)

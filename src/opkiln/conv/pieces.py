@@ -42,9 +42,8 @@ def arrange(problem: Problem) -> Arrangement:
     for_weights = direction == Direction.BACKWARD_WEIGHTS
     swapped = for_weights and not problem.transposed
     orders = (images, images, filters) if for_weights else (images, filters, images)
-    shapes, types = (
-        pair[:: -1 if swapped else 1] for pair in (problem.operand_shapes, problem.operand_types)
-    )
+    step = -1 if swapped else 1
+    shapes, types = problem.operand_shapes[::step], problem.operand_types[::step]
     image, other = (
         tuple(shape[axis] for axis in order) for shape, order in zip(shapes, orders, strict=False)
     )

@@ -162,7 +162,9 @@ class Problem:
             if padding != "same" or self.transposed:
                 modes = "'valid'" if self.transposed else "'same' or 'valid'"
                 raise InputError(f"padding must be numbers or {modes}, not {padding!r}")
-            sides = same_padding(*map(self.space, (self.x_shape, self.w_shape)), self.stride, self.dilation)
+            sides = same_padding(
+                self.space(self.x_shape), self.space(self.w_shape), self.stride, self.dilation
+            )
             return tuple(zip(*map(numbers, sides), strict=True))
         pairs = (_pair("an axis's padding", entry) for entry in _entries("padding", padding, rank))
         return tuple((_number("padding", before, 0), _number("padding", after, 0)) for before, after in pairs)
@@ -180,7 +182,8 @@ class Problem:
         both = f"x {list(self.x_shape)} and w {list(self.w_shape)}"
         if channels != expected:
             raise InputError(
-                f"{both} do not fit: x has {channels} channels, and w with groups={self.groups} takes {expected}"
+                f"{both} do not fit: x has {channels} channels, "
+                f"and w with groups={self.groups} takes {expected}"
             )
         if filters % self.groups:
             raise InputError(f"w's first axis, {filters}, does not divide into {self.groups} groups")

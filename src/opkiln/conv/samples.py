@@ -13,7 +13,7 @@ _PERIOD = 1_048_573
 
 
 def random_operand(shape: Sequence[int], dtype: Any, seed: int = 0) -> np.ndarray:
-    """Floats of unit variance, or all of int8's range. A large array repeats itself, so it is quick to fill."""
+    """Floats of unit variance, or all of int8's range. A large array repeats itself, to fill quickly."""
     dtype, rng, count = np.dtype(dtype), np.random.default_rng(seed), min(math.prod(shape), _PERIOD)
     drawn = (
         rng.standard_normal(count, np.float32) if dtypes.is_float(dtype) else rng.integers(-128, 128, count)

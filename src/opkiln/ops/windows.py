@@ -242,7 +242,7 @@ def conv_filter_gradient(
 
 
 def reversed_filters(filters: Value, groups: int) -> Value:
-    """With channels and outputs in each other's place, group by group: those of the transposed convolution."""
+    """With channels and outputs in each other's place, group by group, as the transpose takes them."""
     *size, channels, outputs = filters.shape
     by_group = relabel(filters, (*size, channels, groups, outputs // groups))
     return flatten(transpose(by_group, [*range(len(size)), *range(len(size) + 2, len(size) - 1, -1)]), -2)

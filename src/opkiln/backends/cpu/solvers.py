@@ -14,7 +14,9 @@ from opkiln.ops.linear import sum_type
 from opkiln.passes.decompose import transposed_conv_as_conv
 
 _NO_FILTER_GRADIENT = "it does not compute the gradient of weights"
-_THIN_GROUP = 16
+_PLACES_FOR_A_TRANSFORM = 2000
+"""With fewer results, transforming the filters for one call costs more than Winograd saves."""
+_THIN_GROUP = 4
 """With fewer pairs of channels in a group, a tile is mostly packing and idle lanes."""
 
 
@@ -104,19 +106,25 @@ SOLVERS: Mapping[str, CpuSolver] = {x.name: x for x in (DIRECT, MATMUL, IMPLICIT
 
 def guess(conv: Convolution, exact: bool = False) -> CpuSolver:
     """`exact` rules Winograd out, which rounds differently and spreads infinities."""
-    if not DEPTHWISE.obstacle(conv):
+    # In place, each phase of a strided transpose is computed where it belongs; a copy would interleave them.
+    has_phases = isinstance(conv.op, ops.ConvTranspose) and max(conv.op.strides) > 1
+    is_packed = conv.stored_filters or conv.types[0] == dtypes.int16
+    if not DEPTHWISE.obstacle(conv) and (is_packed or not has_phases):
         return DEPTHWISE
     if not (exact or WINOGRAD.obstacle(conv)) and _winograd_pays(conv):
         return WINOGRAD
     if not MATMUL.obstacle(conv):
         return MATMUL
-    thin = conv.op.groups > 1 and conv.group_channels * conv.group_outputs < _THIN_GROUP
-    return DIRECT if thin and not conv.stored_filters and conv.types[0] != dtypes.int16 else IMPLICIT_GEMM
+    is_thin = conv.op.groups > 1 and conv.group_channels * conv.group_outputs < _THIN_GROUP
+    return DIRECT if is_thin and not is_packed else IMPLICIT_GEMM
 
 
 def _winograd_pays(conv: Convolution) -> bool:
-    if set(conv.types) != {dtypes.float32} or not winograd.paying_tile(*conv.other[-2:], conv.places):
+    """Narrower types are left to `find`: exact products are much of their point."""
+    if set(conv.types) != {dtypes.float32} or not winograd.paying_tile(
+        conv.group_channels, conv.group_outputs, conv.places
+    ):
         return False
     if conv.layout == IN_GRAPH:
         return conv.stored_filters and isinstance(conv.op, ops.Conv)
-    return False
+    return conv.image[0] * math.prod(conv.places) >= _PLACES_FOR_A_TRANSFORM

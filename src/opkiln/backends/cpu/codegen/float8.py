@@ -63,7 +63,7 @@ def from_float32(x: Reg, dtype: DType) -> Reg:
     rounder = binade + (dropped << 23)
     gaps = (size + rounder.bits_as(float32)).bits_as(int32) - rounder
     code = gaps + ((binade >> dropped) - (127 + kind.minexp << kind.nmant))
-    code = code.min(_code(kind.max, dtype) + 1)
+    code = code.min(_code(float(kind.max), dtype) + 1)
     sign = (x.bits_as(int32) >> 24) & _SIGN
     if dtype == dtypes.float8_e5m2:
         code = x.is_nan().select(_code(np.nan, dtype), code)

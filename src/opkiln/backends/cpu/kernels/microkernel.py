@@ -2,7 +2,7 @@
 
 Vocabulary:
 
-    depth   the axis that is summed over, in *words*: one float, or the narrower numbers that one lane multiplies
+    depth   the axis that is summed over, in *words*: one float, or all that one lane multiplies at once
     panel   `width` columns of the right-hand matrix, packed as [depth, width] so that it streams
     tile    `height` rows by `width` columns of sums, all held in registers
 
@@ -48,7 +48,7 @@ class Microkernel(Routine):
     left_step: int = 1
     """Words between neighbours in a row of the left-hand matrix."""
     accumulates: bool = False
-    """Whether it adds to the sums that are there."""
+    """Whether it adds to the sums that are there. Its panels were then just packed, and need no prefetch."""
 
     @property
     def sum_type(self) -> DType:
@@ -132,8 +132,9 @@ class Microkernel(Routine):
         right = k.variable(panel)
 
         def step(lefts: list[Pointer], columns: list[Reg], index: Reg, offset: int) -> None:
-            Pointer(ahead.value, dtype).prefetch(level=2)
-            ahead.value += ahead_step
+            if not self.accumulates:
+                Pointer(ahead.value, dtype).prefetch(level=2)
+                ahead.value += ahead_step
             for left, row in zip(lefts, tile, strict=True):
                 word = (left + offset * self.left_step)[index * self.left_step].splat(lanes)
                 for column, total in zip(columns, row, strict=True):

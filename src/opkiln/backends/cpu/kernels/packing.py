@@ -24,6 +24,8 @@ from opkiln.graph.dtypes import bfloat16, int32, int64, uint16, uint32, uint64
 MAX_LENGTH = 1024
 """Of a tile along either axis, in elements."""
 _SLACK = 64
+_AHEAD = 12
+"""Lines."""
 _NOWHERE = -1 << 62
 
 Slides = tuple[int | None, ...]
@@ -76,7 +78,8 @@ def describe(
     return operand, {f"{name}_{key}": value for key, value in arguments.items()}
 
 
-class Stretch(NamedTuple):
+@dataclass(frozen=True)
+class Stretch:
     """Part of one axis of the whole matrix."""
 
     first: Reg
@@ -89,6 +92,13 @@ class _Table(NamedTuple):
     offsets: Pointer
     coordinates: list[Pointer]
     """One list for each edge."""
+
+
+class _Line(NamedTuple):
+    offset: Reg
+    coordinates: list[Reg]
+    ahead: Reg
+    """How far on a later line lies. The processor cannot foresee that by itself."""
 
 
 class Packer:
@@ -188,12 +198,13 @@ class Packer:
                     vector = (vector.to(uint32) | upper.to(uint32) << 16).bits_as(to.dtype)
                 destination.store(index, vector)
 
-    def _line(self, table: _Table, line: Reg) -> tuple[Reg, list[Reg]]:
-        return table.offsets[line], [column[line].splat(self.micro.lanes) for column in table.coordinates]
+    def _line(self, table: _Table, line: Reg) -> _Line:
+        coordinates = [column[line].splat(self.micro.lanes) for column in table.coordinates]
+        return _Line(table.offsets[line], coordinates, table.offsets[line + _AHEAD] - table.offsets[line])
 
-    def _fetch(self, line: tuple[Reg, list[Reg]], table: _Table, index: Reg) -> Reg:
+    def _fetch(self, line: _Line, table: _Table, index: Reg) -> Reg:
         """A vector of a line, as the microkernel's type or as its 16 bits."""
-        k, lanes, (offset, coordinates) = self.k, self.micro.lanes, line
+        k, lanes, (offset, coordinates, ahead) = self.k, self.micro.lanes, line
         source, (lowest, size) = (
             Pointer(self._argument("start"), self.operand.dtype),
             self._argument("bounds"),
@@ -211,6 +222,7 @@ class Packer:
         for whole in k.either((at - lowest).to(uint64) < (size - (lanes - 1)).max(0).to(uint64)):
             if whole:
                 stored.value = source.load(at, lanes)
+                source.prefetch(at + ahead)
             else:
                 offsets = offset + table.offsets.load(index, lanes)
                 stored.value = source.load(

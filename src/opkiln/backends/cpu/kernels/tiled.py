@@ -6,6 +6,7 @@ product the result is dense along: channels for a channels-last image, places fo
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from opkiln.backends.buffers import coalesce
 from opkiln.backends.contraction import Contraction, Loop, Nest, Role, distance, extents, summed_loops
@@ -97,7 +98,7 @@ class Tiled(Kernel):
         columns: Stretch,
         sums: Pointer,
     ) -> None:
-        """The sink's rows are (matrix, run, row), as the tile's columns may cross several runs of the result."""
+        """The sink's rows are (matrix, run, row), as a tile may cross several runs of the result."""
         length, stop = sink.columns, columns.first + columns.count
         for run in k.range(columns.first // length, ceildiv(stop, length)):
             start = run * length
@@ -128,7 +129,7 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
 
     micro = _microkernel(store.target, op, nest, all_columns)
     bound = _by_runs(store, nest, batch, rows, columns).bind()
-    operands, arguments = [], {}
+    operands, arguments = [], dict[str, Any]()
     for name, side, loops in (("rows", down, rows), ("columns", across, columns)):
         operand, own = describe(
             name,
@@ -189,7 +190,7 @@ def _microkernel(target: Target, op: Contraction, nest: Nest, columns: Dim) -> M
 
 
 def _by_runs(store: Store, nest: Nest, batch: list[Loop], rows: list[Loop], columns: list[Loop]) -> Store:
-    """The store with axes (*batch, *runs, *rows, run): a run is the columns that all its tensors walk as one."""
+    """The store with axes (*batch, *runs, *rows, run): a run is columns that all tensors walk as one."""
     tensors = [*store.operands, store.result]
     lengths, strides = coalesce(extents(columns), [nest.along(columns, x).strides for x in tensors])
     shaped = []
