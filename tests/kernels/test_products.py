@@ -6,10 +6,11 @@ import pytest
 from harness import check_twins, random_array, steps_of
 from opkiln import ops
 from opkiln.backends.cpu.codegen.jit import assembly
+from opkiln.backends.cpu.groups import CpuKernels
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.legalize import legalize
-from opkiln.backends.cpu.schedule import schedule
-from opkiln.backends.cpu.steps import Launch
 from opkiln.backends.cpu.target import TARGETS, host_target
+from opkiln.backends.scheduling.schedule import schedule
 from opkiln.graph import Builder, dtypes
 from opkiln.graph.evaluate import evaluate
 
@@ -90,7 +91,9 @@ def test_products_compile_to_vector_fma_for_other_processors(kernel, name):
         )
         graph = legalize(builder.finish([ops.gelu(y)]), TARGETS[name])
     (launch,) = (
-        step for step in schedule(graph, TARGETS[name], evaluate, threads=2).steps if isinstance(step, Launch)
+        step
+        for step in schedule(graph, CpuKernels(TARGETS[name], threads=2), evaluate).steps
+        if isinstance(step, Launch)
     )
     assert launch.kernel.name == kernel
     microkernel = launch.kernel.microkernel

@@ -59,6 +59,9 @@ CASES = {
         for slide in (ops.conv, ops.conv_transpose)
         for groups in (1, 2, 4)
     },
+    "conv_filter_gradient": lambda x, y: ops.conv_filter_gradient(
+        x, ops.conv(y, filters(x, 2, 8), 2, **WINDOW), filters(x, 2, 8).shape[:2], 2, **WINDOW
+    ),
     **{f"pool {f}": lambda x, y, f=f: ops.pool(f, x, (3, 2), **WINDOW) for f in ("add", "max")},
     "loop": recurrence,
 }

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from opkiln import ops
 from opkiln.backends import costs
-from opkiln.backends.buffers import Strided
+from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import Dim, DType, Op, Shape, TensorType, Value, current, dims, dtypes
 from opkiln.ops.linear import sum_type
 from opkiln.passes.matching import behind_views

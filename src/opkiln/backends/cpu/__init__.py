@@ -1,10 +1,9 @@
 """The CPU back end: graphs become machine code through LLVM.
 
-    legalize   rewrites products into the forms that the kernels take: see `products`
-    schedule   turns fused groups into launches on strided buffers
-    arena      gives each buffer its place
+    legalize   rewrites products into the forms that the kernels take: see `solvers` and `products`
+    groups     picks the kernel for each fused group, as `backends.scheduling` asks
     assemble   writes the launches as bytecode for the native loop
-    plan       runs that bytecode
+    frame      runs that bytecode
 
 `codegen` is the layer in which `kernels` are written, and `runtime` holds the native loop and threads.
 """

@@ -4,13 +4,14 @@ import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from opkiln.backends.buffers import Buffer, Home, Strided
-from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Routine
+from opkiln.backends.cpu.codegen.emitter import Routine
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.runtime.interpreter import INSTRUCTION, RESERVED_SLOTS, Opcode
-from opkiln.backends.cpu.steps import (
+from opkiln.backends.scheduling.buffers import Buffer, Home, Strided
+from opkiln.backends.scheduling.dense import CACHE_LINE
+from opkiln.backends.scheduling.steps import (
     Check,
     HostCall,
-    Launch,
     LoopEnd,
     LoopStart,
     ReadDims,

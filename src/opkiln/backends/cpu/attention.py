@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from opkiln import ops
 from opkiln.backends.cpu.kernels.microkernel import choose_microkernel
-from opkiln.backends.cpu.packed import dense, whole_words
+from opkiln.backends.cpu.packed import whole_words
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.scheduling.dense import dense
 from opkiln.graph import Dim, Op, TensorType, Value, current
 from opkiln.passes.attention import Attention
 

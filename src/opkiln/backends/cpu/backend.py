@@ -11,19 +11,21 @@ import numpy as np
 from opkiln import passes
 from opkiln.backends import costs
 from opkiln.backends.constants import ConstantStore, Recipe
-from opkiln.backends.cpu.arena import add_stages, arena_bytes
 from opkiln.backends.cpu.assemble import assemble
 from opkiln.backends.cpu.codegen.jit import jit_for
 from opkiln.backends.cpu.frame import Arenas, Frame, Machine
+from opkiln.backends.cpu.groups import CpuKernels
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.legalize import legalize
 from opkiln.backends.cpu.runtime.interpreter import TIMES, Interpreter
 from opkiln.backends.cpu.runtime.scheduler import Worker
 from opkiln.backends.cpu.runtime.threads import pool_address, usable_cpus
-from opkiln.backends.cpu.schedule import schedule
 from opkiln.backends.cpu.solvers import SOLVERS, guess
-from opkiln.backends.cpu.steps import HostCall, Launch
 from opkiln.backends.cpu.target import host_target
 from opkiln.backends.plan import Backend, BackendOptions, Plan, StepProfile
+from opkiln.backends.scheduling.arena import add_stages, arena_bytes
+from opkiln.backends.scheduling.schedule import schedule
+from opkiln.backends.scheduling.steps import HostCall
 from opkiln.backends.solvers import Convolution, Solver
 from opkiln.graph import Dim, Graph, Value, dims
 from opkiln.graph.evaluate import evaluate
@@ -38,6 +40,7 @@ class CpuBackend(Backend):
         super().__init__(options)
         self.target = host_target()
         self.threads = options.threads or usable_cpus()
+        self.kernels = CpuKernels(self.target, self.threads)
         self.constants = ConstantStore()
         self.idle_arenas: list[Arenas] = []
 
@@ -45,7 +48,7 @@ class CpuBackend(Backend):
         return CpuPlan(self._legal(graph), self)
 
     def workspace(self, graph: Graph) -> int:
-        return arena_bytes(schedule(self._legal(graph), self.target, evaluate, self.threads).steps)
+        return arena_bytes(schedule(self._legal(graph), self.kernels, evaluate).steps)
 
     @cached_property
     def processor(self) -> str:
@@ -63,9 +66,7 @@ class CpuPlan(Plan):
     def __init__(self, graph: Graph, backend: CpuBackend) -> None:
         self.graph = graph
         self._recipes: dict[Value, Recipe] = {}
-        self._schedule = schedule(
-            graph, backend.target, lambda x: backend.constants.fold(x, self._recipes), backend.threads
-        )
+        self._schedule = schedule(graph, backend.kernels, lambda x: backend.constants.fold(x, self._recipes))
         launches = [step for step in self._schedule.steps if isinstance(step, Launch)]
         jit = jit_for(backend.target)
         jit.load(
@@ -104,10 +105,11 @@ class CpuPlan(Plan):
         profile = []
         for instruction, stop in self._bytecode.stops.items():
             if isinstance(step := stop.reason, Launch):
-                sources = tuple(dict.fromkeys(source for node in step.nodes for source in node.sources))
                 seconds = float(nanoseconds[instruction]) / 1e9 / runs
                 profile.append(
-                    StepProfile(step.label, sources, seconds, number(step.flops), number(step.bytes), False)
+                    StepProfile(
+                        step.label, step.sources, seconds, number(step.flops), number(step.bytes), False
+                    )
                 )
             elif isinstance(step, HostCall):
                 node, seconds = step.node, frame.host_seconds.get(step, 0) / runs

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from opkiln import ops
-from opkiln.backends.cpu.codegen import convert
-from opkiln.backends.cpu.packed import dense, filled, in_chunks
+from opkiln.backends.arithmetic import convert
+from opkiln.backends.cpu.packed import filled, in_chunks
+from opkiln.backends.scheduling.dense import dense
 from opkiln.graph import TensorType, Value, current, dims
 from opkiln.ops.linear import product_type
 from opkiln.ops.reduction import identity

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.buffers import Buffer, Home, Strided
+from opkiln.backends.arithmetic import convert
 from opkiln.backends.cpu.assemble import Allocation, Bytecode, Stop
-from opkiln.backends.cpu.codegen import convert
 from opkiln.backends.cpu.codegen.kernel import FAULT, FAULT_VALUE
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.runtime.interpreter import POOL
-from opkiln.backends.cpu.runtime.memory import aligned_empty
-from opkiln.backends.cpu.schedule import Schedule
-from opkiln.backends.cpu.steps import HostCall, Launch, LoopEnd
 from opkiln.backends.plan import bind_inputs
+from opkiln.backends.scheduling.buffers import Buffer, Home, Strided
+from opkiln.backends.scheduling.dense import aligned_empty
+from opkiln.backends.scheduling.schedule import Schedule
+from opkiln.backends.scheduling.steps import HostCall, LoopEnd
 from opkiln.errors import InputError, OpkilnError, ResourceError
 from opkiln.graph import Dim, DType, Graph, GuardFailed, dtypes, interrupts
 from opkiln.graph.evaluate import memory_limit, run_node

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from opkiln import ops
+from opkiln.backends.arithmetic import formula
 from opkiln.backends.contraction import contract, has_float8
 from opkiln.backends.cpu import products, signedness
 from opkiln.backends.cpu.attention import laid_out_attention
 from opkiln.backends.cpu.channelwise import pool
-from opkiln.backends.cpu.kernels import formula
 from opkiln.backends.cpu.solvers import CpuSolver, guess
 from opkiln.backends.cpu.target import Target
 from opkiln.backends.solvers import Convolution, Windowed

@@ -7,8 +7,9 @@ import numpy as np
 from opkiln import ops
 from opkiln.backends.cpu.kernels.microkernel import choose_microkernel
 from opkiln.backends.cpu.kernels.narrow import CodedMicrokernel, HalfMicrokernel
-from opkiln.backends.cpu.packed import PackedMatMul, dense, in_chunks, pack
+from opkiln.backends.cpu.packed import PackedMatMul, in_chunks, pack
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.scheduling.dense import dense
 from opkiln.graph import Op, TensorType, Value, current, dims, dtypes
 from opkiln.graph.evaluate import evaluate
 from opkiln.passes.matching import spread_operands

@@ -5,28 +5,11 @@ Packing is made of ordinary nodes, so it is folded for weights and runs as a cop
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from opkiln import ops
 from opkiln.backends.cpu.kernels.microkernel import Microkernel, choose_microkernel
-from opkiln.backends.cpu.runtime.memory import aligned_empty
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.scheduling.dense import dense
 from opkiln.graph import Dim, Op, TensorType, Value, current, dims
-
-
-@dataclass(frozen=True)
-class Dense(Op):
-    """The same tensor, laid out row-major. As a constant, it starts on a cache line."""
-
-    folds_eagerly = False
-
-    def infer(self, x: Value) -> TensorType:
-        return x.type
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        dense = aligned_empty(x.shape, x.dtype)
-        dense[...] = x
-        return dense
 
 
 @dataclass(frozen=True)
@@ -55,10 +38,6 @@ class PackedConv(ops.Window):
         return TensorType(
             self.microkernel.sum_type, (image.shape[0], *self.places(image.shape[1:-1]), self.columns)
         )
-
-
-def dense(x: Value) -> Value:
-    return current().apply(Dense(), x)
 
 
 def pad_axes(x: Value, before: dict[int, Dim], after: dict[int, Dim], fill: ops.Operand = 0) -> Value:

@@ -16,9 +16,9 @@ import numpy as np
 from opkiln import ops
 from opkiln.backends.contraction import contract
 from opkiln.backends.cpu.kernels.microkernel import Microkernel, choose_microkernel
-from opkiln.backends.cpu.packed import dense, filled, in_chunks
-from opkiln.backends.cpu.runtime.memory import aligned_empty
+from opkiln.backends.cpu.packed import filled, in_chunks
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.scheduling.dense import aligned_empty, dense
 from opkiln.graph import Dim, Op, TensorType, Value, current, dims
 from opkiln.ops.views import numbers
 

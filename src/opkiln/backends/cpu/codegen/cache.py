@@ -19,10 +19,10 @@ def folder() -> Path:
 
 @cache
 def _generator_version() -> bytes:
-    """Changes with LLVM and with any source file of this back end, so stale code is never loaded."""
+    """Changes with LLVM and with any source file that emits code, so stale code is never loaded."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     root = Path(__file__).parent.parent
-    for source in sorted(root.rglob("*.py")):
+    for source in sorted((*root.rglob("*.py"), *root.parent.glob("arithmetic/*.py"))):
         digest.update(source.read_bytes())
     return digest.digest()
 

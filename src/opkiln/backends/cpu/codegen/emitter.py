@@ -20,10 +20,10 @@ from llvmlite import ir
 
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, call, literal, llvm_type
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import DType, dtypes
 
 WORD = ir.IntType(64)
-CACHE_LINE = 64
 Index = Reg | int
 
 

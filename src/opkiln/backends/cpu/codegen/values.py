@@ -1,9 +1,4 @@
-"""Typed registers and pointers over `llvmlite.ir`.
-
-A `Reg` is a scalar or a vector with a NumPy dtype, and Python's operators emit instructions on it.
-Numbers and scalars are repeated across lanes as needed. Types that the processor cannot compute with
-(float16, float8, int4) are carried as their bits, and `convert` widens them.
-"""
+"""Typed registers and pointers over `llvmlite.ir`. A `Reg` is a scalar or a vector."""
 
 from __future__ import annotations
 
@@ -14,11 +9,29 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from opkiln.backends.arithmetic.lanes import Lanes
 from opkiln.graph import DType, dtypes
 
 POINTER = ir.PointerType()
 I32 = ir.IntType(32)
 _FLOATS = {dtypes.float32: ir.FloatType(), dtypes.float64: ir.DoubleType()}
+_INSTRUCTIONS = {
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", "sdiv", "udiv"),
+    "%": ("frem", "srem", "urem"),
+    "&": ("", "and_", "and_"),
+    "|": ("", "or_", "or_"),
+    "^": ("", "xor", "xor"),
+    "<<": ("", "shl", "shl"),
+    ">>": ("", "ashr", "lshr"),
+}
+"""For floats, signed integers and unsigned ones."""
+_INTRINSICS = {name: name for name in ("fabs", "copysign", "sqrt", "floor", "ceil", "rint")} | {
+    "fma": "fmuladd"
+}
+"""Any other function is a call of the C library for each lane."""
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> ir.Type:
@@ -68,55 +81,19 @@ def literal(builder: ir.IRBuilder, number: Any, dtype: DType, lanes: int = 1) ->
     return Reg(builder, scalar if lanes == 1 else _Splat(scalar, lanes), dtype, lanes, number)
 
 
-def _arithmetic(floats: str | None, signed: str, unsigned: str | None = None) -> Callable[..., Reg]:
-    def emit(self: Reg, other: Reg | float) -> Reg:
-        a, b = self.unify(other)
-        name = floats if a.is_float else signed if a.is_signed else unsigned or signed
-        return a.like(getattr(a.builder, str(name))(a.ir, b.ir))
-
-    return emit
-
-
-def _reflected(emit: Callable[..., Reg]) -> Callable[..., Reg]:
-    return lambda self, other: emit(self.unify(other)[1], self)
-
-
-def _comparison(relation: str) -> Callable[..., Reg]:
-    def emit(self: Reg, other: Reg | float) -> Reg:
-        a, b = self.unify(other)
-        kind = "fcmp_ordered" if a.is_float else "icmp_signed" if a.is_signed else "icmp_unsigned"
-        return Reg(a.builder, getattr(a.builder, kind)(relation, a.ir, b.ir), dtypes.bool_, a.lanes)
-
-    return emit
-
-
 @dataclass(eq=False, slots=True)
-class Reg:
+class Reg(Lanes):
     builder: ir.IRBuilder
     ir: ir.Value
     dtype: DType
     lanes: int = 1
     known: Any = None
-    """The number in every lane, for a literal."""
 
-    __array_ufunc__ = None
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in _FLOATS
-
-    @property
-    def is_signed(self) -> bool:
-        return self.dtype.kind == "i"
-
-    def __bool__(self) -> bool:
-        raise TypeError("a register has no value while code is emitted: use `when` or `select`")
-
-    def like(self, value: ir.Value | float) -> Reg:
+    def like(self, number: ir.Value | float) -> Reg:
         """An LLVM value, or a number, with this register's type."""
-        if isinstance(value, ir.Value):
-            return Reg(self.builder, value, self.dtype, self.lanes)
-        return literal(self.builder, value, self.dtype, self.lanes)
+        if isinstance(number, ir.Value):
+            return Reg(self.builder, number, self.dtype, self.lanes)
+        return literal(self.builder, number, self.dtype, self.lanes)
 
     def splat(self, lanes: int) -> Reg:
         if lanes == self.lanes:
@@ -135,49 +112,43 @@ class Reg:
         lanes = max(x.lanes for x in regs)
         return [x.splat(lanes) for x in regs]
 
-    __add__ = __radd__ = _arithmetic("fadd", "add")
-    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
-    __sub__ = _arithmetic("fsub", "sub")
-    __truediv__ = _arithmetic("fdiv", "sdiv", "udiv")
-    __floordiv__ = _arithmetic(None, "udiv")  # for indices, which are never negative
-    __mod__ = _arithmetic(None, "urem")
-    __and__, __or__, __xor__ = _arithmetic(None, "and_"), _arithmetic(None, "or_"), _arithmetic(None, "xor")
-    __lshift__, __rshift__ = _arithmetic(None, "shl"), _arithmetic(None, "ashr", "lshr")
-    __rsub__, __rtruediv__ = _reflected(__sub__), _reflected(__truediv__)
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    equals = _comparison("==")
-    remainder = _arithmetic("frem", "srem", "urem")
+    def operate(self, symbol: str, other: Reg | float) -> Reg:
+        a, b = self.unify(other)
+        kind = 0 if a.is_float else 1 if a.is_signed else 2
+        if symbol in _INSTRUCTIONS:
+            return a.like(getattr(a.builder, _INSTRUCTIONS[symbol][kind])(a.ir, b.ir))
+        compare = getattr(a.builder, ("fcmp_ordered", "icmp_signed", "icmp_unsigned")[kind])
+        return Reg(a.builder, compare(symbol, a.ir, b.ir), dtypes.bool_, a.lanes)
 
-    def __neg__(self) -> Reg:
-        return self.like(self.builder.fneg(self.ir)) if self.is_float else 0 - self
+    def __floordiv__(self, other: Reg | int) -> Reg:
+        """For indices, which are never negative; so is `%`."""
+        a, b = self.unify(other)
+        return a.like(a.builder.udiv(a.ir, b.ir))
 
-    def __invert__(self) -> Reg:
-        return self ^ (1 if self.dtype == dtypes.bool_ else -1)
+    def __mod__(self, other: Reg | int) -> Reg:
+        a, b = self.unify(other)
+        return a.like(a.builder.urem(a.ir, b.ir))
 
-    def __abs__(self) -> Reg:
-        return self.intrinsic("fabs") if self.is_float else self.max(-self) if self.is_signed else self
+    def math(self, name: str, *others: Reg | float) -> Reg:
+        if name == "neg":
+            return self.like(self.builder.fneg(self.ir))
+        if name in _INTRINSICS:
+            return self.intrinsic(_INTRINSICS[name], *others)
+        x, *_ = operands = self.unify(*others)
+        name, scalar = name + "f" * (x.dtype == dtypes.float32), llvm_type(x.dtype)
+        lanes = [call(x.builder, name, scalar, *(y.lane(i).ir for y in operands)) for i in range(x.lanes)]
+        if x.lanes == 1:
+            return x.like(lanes[0])
+        vector = ir.Constant(x.ir.type, ir.Undefined)
+        for i, lane in enumerate(lanes):
+            vector = x.builder.insert_element(vector, lane, I32(i))
+        return x.like(vector)
 
     def intrinsic(self, name: str, *others: Reg | float) -> Reg:
         """One of LLVM's lane-wise intrinsics whose operands and result share a type."""
         regs = self.unify(*others)
         type = regs[0].ir.type
         return regs[0].like(call(self.builder, f"llvm.{name}.{_mangle(type)}", type, *(x.ir for x in regs)))
-
-    def fma(self, factor: Reg | float, addend: Reg | float) -> Reg:
-        """`self * factor + addend`, in one instruction where the target has it."""
-        return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
-
-    def is_nan(self) -> Reg:
-        return ~self.equals(self)
-
-    def max(self, other: Reg | float) -> Reg:
-        """NaN if `self` is. A NaN in `other` is ignored, which makes it one instruction."""
-        a, b = self.unify(other)
-        return (b > a).select(b, a)
-
-    def min(self, other: Reg | float) -> Reg:
-        a, b = self.unify(other)
-        return (b < a).select(b, a)
 
     def select(self, if_true: Reg | float, if_false: Reg | float) -> Reg:
         typed = if_true if isinstance(if_true, Reg) else if_false
@@ -191,11 +162,12 @@ class Reg:
         return Reg(self.builder, self.builder.bitcast(self.ir, llvm_type(dtype, lanes)), dtype, lanes)
 
     def to(self, dtype: DType) -> Reg:
-        """The processor's own conversion. A float must lie within the range of an integer type."""
         if dtype == self.dtype:
             return self
         if dtype == dtypes.bool_:
             return ~self.equals(0)
+        if dtypes.float16 in (self.dtype, dtype):
+            return self._to_or_from_half(dtype)
         type, grows = llvm_type(dtype, self.lanes), dtype.itemsize > self.dtype.itemsize
         if self.is_float:
             name = (
@@ -211,6 +183,13 @@ class Reg:
             name = ("sext" if self.is_signed else "zext") if grows or self.dtype == dtypes.bool_ else "trunc"
         value = self.ir if type == self.ir.type else getattr(self.builder, name)(self.ir, type)
         return Reg(self.builder, value, dtype, self.lanes)
+
+    def _to_or_from_half(self, dtype: DType) -> Reg:
+        builder, type = self.builder, llvm_type(dtype, self.lanes)
+        half = ir.HalfType() if self.lanes == 1 else ir.VectorType(ir.HalfType(), self.lanes)
+        if self.is_float:
+            return Reg(builder, builder.bitcast(builder.fptrunc(self.ir, half), type), dtype, self.lanes)
+        return Reg(builder, builder.fpext(builder.bitcast(self.ir, half), type), dtype, self.lanes)
 
     def lane(self, index: Reg | int) -> Reg:
         if self.lanes == 1:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opkiln.backends.buffers import Strided
-from opkiln.backends.cpu.codegen import functions
+from opkiln.backends.arithmetic import functions
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, transpose
 from opkiln.backends.cpu.kernels.microkernel import Microkernel, choose_microkernel
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
+from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import dims
 from opkiln.graph.dtypes import float32, int64
 from opkiln.passes.attention import Attention

@@ -11,16 +11,16 @@ from functools import partial, reduce
 
 import numpy as np
 
-from opkiln.backends.buffers import Strided
+from opkiln.backends.arithmetic import functions
 from opkiln.backends.cpu.channelwise import Channelwise
-from opkiln.backends.cpu.codegen import functions
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
 from opkiln.backends.cpu.kernels.microkernel import multiply_add
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
 from opkiln.backends.cpu.kernels.windows import Line, is_within, window_arguments
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
+from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import DType, dims, dtypes
 from opkiln.ops.linear import product_type
 from opkiln.ops.reduction import identity

@@ -4,18 +4,18 @@ The lanes run along the loop that is dense in the image. If that is summed over,
 """
 
 import operator
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import NamedTuple
 
+from opkiln.backends.arithmetic import convert
 from opkiln.backends.contraction import Contraction, Loop, Nest, Role, distance, extents
-from opkiln.backends.cpu.codegen import convert
 from opkiln.backends.cpu.codegen.emitter import Emitter, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
 from opkiln.backends.cpu.kernels.windows import is_within
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
 from opkiln.graph import DType, dims
 from opkiln.ops.linear import sum_type
 
@@ -119,10 +119,7 @@ def launch_direct(store: Store, op: Contraction, nest: Nest) -> Launch:
     kept, summed = ([loop for loop in others if (loop.role is Role.SUM) == side] for side in (False, True))
     kept, summed = ([*kept, single], [*summed, best]) if best.role is Role.SUM else ([*kept, best], summed)
     loops = kept + summed
-    shaped = replace(
-        store, operands=[nest.along(kept, x) for x in store.operands], result=nest.along(kept, store.result)
-    )
-    bound = shaped.bind(lanes=1 if best.role is Role.SUM else lanes)
+    bound = store.viewed(partial(nest.along, kept)).bind(lanes=1 if best.role is Role.SUM else lanes)
     kernel = Direct(
         bound.sink,
         (nest.left.dtype, nest.right.dtype),

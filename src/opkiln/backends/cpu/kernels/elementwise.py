@@ -6,7 +6,7 @@ from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
 from opkiln.backends.cpu.kernels.turned import launch_turned
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
 from opkiln.graph import dims
 
 _PIECE = 2048

@@ -11,15 +11,15 @@ is fetched from memory by one core only.
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opkiln.backends.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
 from opkiln.backends.cpu.kernels.microkernel import Microkernel
 from opkiln.backends.cpu.kernels.sink import BoundSink, Sink, SinkEmitter, Store
 from opkiln.backends.cpu.kernels.windows import is_within, lines, window_arguments
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.packed import PackedConv, PackedMatMul
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import Dim, dims, dtypes
 
 STRIP = 24

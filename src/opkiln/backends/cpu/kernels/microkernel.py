@@ -24,9 +24,10 @@ from functools import partial
 
 from llvmlite import ir
 
-from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Emitter, Index, Routine, Variable
+from opkiln.backends.cpu.codegen.emitter import Emitter, Index, Routine, Variable
 from opkiln.backends.cpu.codegen.values import BFLOAT, Pointer, Reg, call
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import Dim, DType, dims, dtypes
 from opkiln.ops.linear import sum_type
 

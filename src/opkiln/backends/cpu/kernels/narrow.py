@@ -5,7 +5,7 @@ With few rows, as in text generation, a product is only as fast as its weights c
 
 from dataclasses import dataclass
 
-from opkiln.backends.cpu.codegen import convert
+from opkiln.backends.arithmetic import convert
 from opkiln.backends.cpu.codegen.emitter import Emitter, Variable
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
 from opkiln.backends.cpu.kernels.microkernel import Microkernel, Step

@@ -11,19 +11,21 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
-from opkiln.backends.buffers import Strided
+from opkiln.backends.arithmetic import convert
 from opkiln.backends.contraction import Edge, Loop, extents, merged, run_length
-from opkiln.backends.cpu.codegen import convert
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, transpose
 from opkiln.backends.cpu.kernels.microkernel import Microkernel
+from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import DType, dims
 from opkiln.graph.dtypes import bfloat16, int32, int64, uint16, uint32, uint64
 
 MAX_LENGTH = 1024
 """Of a tile along either axis, in elements."""
 _SLACK = 64
+_LEAST_LANES = 16
+"""Short registers are filled several at a time, which spreads the cost of finding a vector."""
 _AHEAD = 12
 """Lines."""
 _NOWHERE = -1 << 62
@@ -114,7 +116,8 @@ class Packer:
             )
             for _ in range(2)
         )
-        self._runs = k.local(int64, (MAX_LENGTH + _SLACK) // micro.lanes)
+        self._lanes = max(micro.lanes, _LEAST_LANES)
+        self._runs = k.local(int64, (MAX_LENGTH + _SLACK) // self._lanes)
         """For each vector of a line, the offset of its first lane if the others follow that."""
 
     def choose_side(self, matrix: Reg, side: Stretch) -> None:
@@ -132,7 +135,7 @@ class Packer:
         if along_depth == depth_last:
             self._copy(zero, lines, side, depth, tile, pitch)
             return
-        band_pitch = MAX_LENGTH + lanes
+        band_pitch = MAX_LENGTH + _LEAST_LANES
         band = k.local(self.micro.sum_type, lanes * band_pitch)
         for first in k.range(0, lines, lanes):
             self._copy(first, (first + lanes).min(lines), side, depth, band, k.constant(band_pitch))
@@ -146,7 +149,7 @@ class Packer:
 
     def _fill(self, table: _Table, axis: str, stretch: Stretch, origin: Reg, starts: list[Reg]) -> None:
         """A run of the innermost loop at a time, so that only the start of each costs divisions."""
-        k, lanes = self.k, self.micro.lanes
+        k, lanes = self.k, self._lanes
         lengths, strides = self._argument(f"{axis}_extents"), self._argument(f"{axis}_strides")
         steps = iter(self._argument(f"{axis}_slides"))
         slides = [(edge, None if edge is None else next(steps)) for edge in getattr(self.operand, axis)]
@@ -179,7 +182,7 @@ class Packer:
                 self._runs[index // lanes] = broken.select(_NOWHERE, offsets.lane(0))
 
     def _copy(self, first: Reg, last: Reg, side: Stretch, depth: Stretch, to: Pointer, pitch: Reg) -> None:
-        k, lanes, word = self.k, self.micro.lanes, self.micro.word
+        k, lanes, word = self.k, self._lanes, self.micro.word
         for line in k.range(first, last):
             destination = to + (line - first) * pitch
             if self.operand.runs_along_depth:
@@ -199,12 +202,12 @@ class Packer:
                 destination.store(index, vector)
 
     def _line(self, table: _Table, line: Reg) -> _Line:
-        coordinates = [column[line].splat(self.micro.lanes) for column in table.coordinates]
+        coordinates = [column[line].splat(self._lanes) for column in table.coordinates]
         return _Line(table.offsets[line], coordinates, table.offsets[line + _AHEAD] - table.offsets[line])
 
     def _fetch(self, line: _Line, table: _Table, index: Reg) -> Reg:
         """A vector of a line, as the microkernel's type or as its 16 bits."""
-        k, lanes, (offset, coordinates, ahead) = self.k, self.micro.lanes, line
+        k, lanes, (offset, coordinates, ahead) = self.k, self._lanes, line
         source, (lowest, size) = (
             Pointer(self._argument("start"), self.operand.dtype),
             self._argument("bounds"),

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from opkiln import ops
-from opkiln.backends.buffers import Strided
-from opkiln.backends.cpu.codegen import functions
+from opkiln.backends.arithmetic import functions
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Reg, Span
 from opkiln.backends.cpu.kernels.rows import combine_along
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
+from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import DType, dims
 from opkiln.ops.reduction import identity
 

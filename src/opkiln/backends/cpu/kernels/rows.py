@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.buffers import Strided
-from opkiln.backends.cpu.codegen import functions
-from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Emitter
+from opkiln.backends.arithmetic import functions
+from opkiln.backends.cpu.codegen.emitter import Emitter
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
+from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import DType, dtypes
 
 _CHAINS = 4

@@ -13,17 +13,19 @@ The description says only *which* strides are 0 or 1, so one kernel serves every
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from opkiln.backends.buffers import Strided, coalesce
+from opkiln.backends.arithmetic import formula as formulas
+from opkiln.backends.arithmetic.formula import Apply, Formula, Gather, Given, Literal, Load
 from opkiln.backends.cpu.codegen.emitter import Emitter, Index, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels import formula as formulas
-from opkiln.backends.cpu.kernels.formula import Apply, Formula, Gather, Given, Literal, Load
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.target import Target
+from opkiln.backends.scheduling.buffers import Strided, coalesce
+from opkiln.backends.scheduling.steps import Fault
+from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import Dim, DType, Expr, dims
 
 Known = dict[int, Reg]
@@ -56,18 +58,9 @@ class Sink:
 
 
 @dataclass
-class Store:
-    """A group's formula with the tensors that it reads and writes, all of the result's shape."""
-
-    formula: Formula
-    operands: list[Strided]
-    result: Strided
+class Store(FormulaStore):
     target: Target
-    threads: int = 1
-    gathers: list[tuple[Dim, Dim]] = field(default_factory=list)
-    """The length and stride of the axis that each `Gather` moves along."""
-    faults: list[tuple[str, str | None]] = field(default_factory=list)
-    """For each term."""
+    threads: int
 
     def bind(
         self, sources: Sequence[Strided] = (), lanes: int | None = None, columns: str = "last"
@@ -111,7 +104,7 @@ class BoundSink:
     arguments: dict[str, Any]
     rows: Dim
     columns: Dim
-    faults: list[tuple[str, str | None]]
+    faults: list[Fault]
 
     def launch(
         self, kernel: Kernel, units: Dim, cycles: Dim = 0, scratch: Dim | None = None, **arguments: Any
@@ -120,7 +113,12 @@ class BoundSink:
         vectors = self.rows * dims.ceildiv(self.columns, self.sink.lanes)
         cycles += vectors * (formulas.cycles(self.sink.formula) + 2) + 4 * self.rows
         return Launch(
-            kernel, self.arguments | arguments, dims.minimum(units, vectors), cycles, scratch, self.faults
+            kernel,
+            self.arguments | arguments,
+            dims.minimum(units, vectors),
+            cycles,
+            scratch,
+            faults=self.faults,
         )
 
 

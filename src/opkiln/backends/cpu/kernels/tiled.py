@@ -8,17 +8,18 @@ product the result is dense along: channels for a channels-last image, places fo
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opkiln.backends.buffers import coalesce
 from opkiln.backends.contraction import Contraction, Loop, Nest, Role, distance, extents, summed_loops
-from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Emitter, Routine, ceildiv
+from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
 from opkiln.backends.cpu.kernels.microkernel import Microkernel, choose_microkernel
 from opkiln.backends.cpu.kernels.packing import MAX_LENGTH, Operand, Packer, Stretch, describe
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.target import Target
-from opkiln.graph import Dim, DType, dims, dtypes
+from opkiln.backends.scheduling.buffers import coalesce
+from opkiln.backends.scheduling.dense import CACHE_LINE
+from opkiln.graph import Dim, dims, dtypes
 
 _ROWS, _COLUMNS, _WORDS = 264, 256, 256
 """The most in a tile. Larger ones would leave the L2 cache, and smaller ones spend more on packing."""
@@ -148,7 +149,7 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
     tile_columns = _even_share(all_columns, _COLUMNS, micro.width, 1 if tall else store.threads)
     tile_words = _even_share(dims.ceildiv(all_depth, micro.word), _WORDS, micro.lanes)
     tiles = dims.ceildiv(all_rows, tile_rows), dims.ceildiv(all_columns, tile_columns)
-    left_pitch, right_pitch = (_odd_lines(words, micro.sum_type) for words in (tile_words, tile_columns))
+    left_pitch, right_pitch = (_odd_lines(words) for words in (tile_words, tile_columns))
     right_place = (tile_rows + micro.lanes) * left_pitch
     sums_place = right_place + tile_words * right_pitch
     vectors = matrices * all_rows * dims.ceildiv(all_columns, micro.lanes)
@@ -212,7 +213,7 @@ def _even_share(total: Dim, most: int, multiple: int, threads: int = 1) -> Dim:
     return dims.ceildiv(total, parts * multiple) * multiple
 
 
-def _odd_lines(words: Dim, dtype: DType) -> Dim:
-    """A pitch that spreads the lines of a tile over all sets of the cache."""
-    line = CACHE_LINE // dtype.itemsize
+def _odd_lines(words: Dim) -> Dim:
+    """A pitch that spreads the lines of a tile over all sets of the cache, with room for a last vector."""
+    line = CACHE_LINE // 4
     return (dims.ceildiv(words, 2 * line) * 2 + 1) * line

@@ -9,7 +9,7 @@ from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import transpose
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
 from opkiln.graph import dims, dtypes
 
 _PIECE = 128

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln.backends.buffers import Strided
-from opkiln.backends.cpu.codegen.emitter import CACHE_LINE, Emitter, Routine, unravel
+from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
 from opkiln.backends.cpu.kernels.microkernel import Microkernel
 from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
 from opkiln.backends.cpu.kernels.windows import window_arguments
-from opkiln.backends.cpu.steps import Launch
+from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.winograd import WinogradConv, matrices
+from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import dims
 from opkiln.graph.dtypes import float32, int64
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from opkiln.backends.cpu.codegen.values import Reg
+from opkiln.backends.arithmetic.lanes import L
 from opkiln.graph import DType, dtypes
 from opkiln.graph.dtypes import float16, float32, int8, int16, int32, uint8
 
@@ -20,7 +20,7 @@ def _has_negative_zero(dtype: DType) -> bool:
     return _code(np.nan, dtype) != _SIGN
 
 
-def _is_nan(codes: Reg, dtype: DType) -> Reg:
+def _is_nan(codes: L, dtype: DType) -> L:
     """Of sign-extended codes, and for a type without infinities."""
     return (codes & 0x7F).equals(0x7F) if _has_negative_zero(dtype) else codes.equals(-_SIGN)
 
@@ -30,7 +30,7 @@ def fits_float16(dtype: DType) -> bool:
     return dtype != dtypes.float8_e5m2fnuz
 
 
-def as_float16(x: Reg) -> tuple[Reg, float]:
+def as_float16(x: L) -> tuple[L, float]:
     """The same fields in a float16, and the factor that makes up for its other bias."""
     kind, codes = ml_dtypes.finfo(x.dtype), x.bits_as(int8).to(int16)
     if x.dtype == dtypes.float8_e5m2:
@@ -40,7 +40,7 @@ def as_float16(x: Reg) -> tuple[Reg, float]:
     return bits.bits_as(float16), 2.0 ** (kind.minexp - np.finfo(float16).minexp)
 
 
-def to_float32(x: Reg) -> Reg:
+def to_float32(x: L) -> L:
     kind, codes = ml_dtypes.finfo(x.dtype), x.bits_as(int8).to(int32)
     size = codes & 0x7F
     normal = (size << 23 - kind.nmant) + (126 + kind.minexp << 23)
@@ -53,7 +53,7 @@ def to_float32(x: Reg) -> Reg:
     return (bits | codes & -(1 << 31)).bits_as(float32)
 
 
-def from_float32(x: Reg, dtype: DType) -> Reg:
+def from_float32(x: L, dtype: DType) -> L:
     """To nearest even. What is too large becomes infinity, or NaN in a type that has none."""
     kind = ml_dtypes.finfo(dtype)
     size, dropped = abs(x), 23 - kind.nmant

@@ -7,28 +7,50 @@ straight to where that reader wants it.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from opkiln import ops
-from opkiln.backends.buffers import Buffer, Home, Strided, starts_of
-from opkiln.backends.contraction import Contraction
-from opkiln.backends.cpu.codegen import convert
-from opkiln.backends.cpu.codegen.emitter import CACHE_LINE
-from opkiln.backends.cpu.groups import is_anchor, launch_copy, launch_group
-from opkiln.backends.cpu.in_place import overwrite_where_safe
-from opkiln.backends.cpu.kernels import formula
-from opkiln.backends.cpu.kernels.scatter import launch_scatter
-from opkiln.backends.cpu.packed import Dense
-from opkiln.backends.cpu.steps import Check, HostCall, Launch, LoopEnd, LoopStart, ReadDims, Step, WriteDims
-from opkiln.backends.cpu.target import Target
+from opkiln.backends import costs
+from opkiln.backends.arithmetic import convert, formula
 from opkiln.backends.plan import place_guards
-from opkiln.graph import Dim, Dims, Extent, Graph, Node, TensorType, Value, dims, dtypes
+from opkiln.backends.scheduling.buffers import Buffer, Home, Strided, starts_of
+from opkiln.backends.scheduling.dense import Dense
+from opkiln.backends.scheduling.in_place import overwrite_where_safe
+from opkiln.backends.scheduling.steps import (
+    Check,
+    HostCall,
+    KernelStep,
+    LoopEnd,
+    LoopStart,
+    ReadDims,
+    Step,
+    WriteDims,
+)
+from opkiln.backends.scheduling.stores import FormulaStore, Tensors, copying, storing
+from opkiln.graph import Dim, Dims, Extent, Graph, Node, Value, dims
 from opkiln.ops.state import Replace
 from opkiln.ops.views import inverse
 from opkiln.passes.fusion import Group, fuse
 
 _WIDE_ROW = 16
+
+
+class Kernels(Protocol):
+    """What a back end can launch."""
+
+    def is_anchor(self, node: Node) -> bool:
+        """Whether the node has a kernel of its own, into whose store a formula can be fused."""
+
+    def takes_any_layout(self, anchor: Node | None) -> bool:
+        """Whether its kernel is as fast whichever axis of the result is dense."""
+
+    def launch(self, anchor: Node | None, store: FormulaStore, tensors: Tensors, /) -> Sequence[KernelStep]:
+        """Each is labelled with its kernel's name."""
+
+    def scatter(self, node: Node, result: Strided, indices: Strided, updates: Strided, /) -> KernelStep: ...
+
+    def flops(self, node: Node) -> Dim: ...
 
 
 @dataclass
@@ -38,16 +60,11 @@ class Schedule:
     outputs: list[Buffer]
 
 
-def schedule(graph: Graph, target: Target, fold: Callable[[Value], Any], threads: int) -> Schedule:
-    scheduler = _Scheduler(target, fold, threads)
+def schedule(graph: Graph, kernels: Kernels, fold: Callable[[Value], Any]) -> Schedule:
+    scheduler = _Scheduler(kernels, fold)
     inputs = [Buffer(x.type, Home.OBJECT) for x in graph.inputs]
     scheduler.placed.update((x, buffer.whole) for x, buffer in zip(graph.inputs, inputs, strict=True))
     scheduler.add_graph(graph)
-    for step in scheduler.steps:
-        if isinstance(step, Launch) and step.scratch is not None:
-            each = (step.scratch // (2 * CACHE_LINE) + 1) * 2 * CACHE_LINE
-            scratch = Buffer(TensorType(dtypes.uint8, (threads, each)), source=step.nodes[0].source).whole
-            step.arguments = {**step.arguments, "scratch_start": scratch, "scratch_bytes": each}
     outputs = [scheduler.result(x) for x in graph.outputs]
     successions = [
         (inputs[graph.inputs.index(x.inputs[0])], buffer)
@@ -59,8 +76,8 @@ def schedule(graph: Graph, target: Target, fold: Callable[[Value], Any], threads
 
 
 class _Scheduler:
-    def __init__(self, target: Target, fold: Callable[[Value], Any], threads: int) -> None:
-        self.target, self.fold, self.threads = target, fold, threads
+    def __init__(self, kernels: Kernels, fold: Callable[[Value], Any]) -> None:
+        self.kernels, self.fold = kernels, fold
         self.steps: list[Step] = []
         self.placed: dict[Value, Strided] = {}
         self._readers: dict[Value, list[Node | None]] = defaultdict(list)
@@ -68,7 +85,6 @@ class _Scheduler:
         """Nodes with the same entry see the same symbols, and lie in the same graph."""
         self._reserved: dict[Value, Strided] = {}
         self._in_any_layout: set[Value] = set()
-        """Their kernels are as fast whichever axis of the result is dense."""
 
     def strided(self, value: Value) -> Strided:
         if value not in self.placed:
@@ -109,16 +125,27 @@ class _Scheduler:
         for x in graph.outputs:
             self._readers[x].append(None)
         self.steps.append(Check(guards.get(None, ())))
-        for item in fuse(graph, formula.supports, is_anchor):
+        for item in fuse(graph, formula.supports, self.kernels.is_anchor):
             if isinstance(item, Group):
-                if item.anchor and isinstance(item.anchor.op, Contraction):
-                    self._in_any_layout.add(item.result)
-                self.placed[item.result] = result = self._destination(item.result)
-                self.steps += launch_group(item, result, self, self.target, self.threads)
+                self._add_group(item)
             else:
                 self._add_node(item)
                 if item in guards:
                     self.steps.append(Check(guards[item]))
+
+    def _add_group(self, group: Group) -> None:
+        if self.kernels.takes_any_layout(group.anchor):
+            self._in_any_layout.add(group.result)
+        self.placed[group.result] = result = self._destination(group.result)
+        launches = self.kernels.launch(group.anchor, storing(group, result, self), self)
+        inner = {node.output for node in group.nodes[:-1]}
+        touched = {x: None for node in group.nodes for x in costs.touched(node) if x not in inner}
+        for launch in launches:
+            names = [launch.label if node is group.anchor else node.op.name for node in group.nodes]
+            launch.nodes, launch.label = group.nodes, " + ".join(dict.fromkeys(names))
+            launch.flops = dims.total(map(self.kernels.flops, group.nodes)) // len(launches)
+            launch.bytes = dims.total(x.size * x.dtype.itemsize for x in touched) // len(launches)
+        self.steps += launches
 
     def _add_node(self, node: Node) -> None:
         op = node.op
@@ -152,10 +179,9 @@ class _Scheduler:
                         self._copy(self.strided(x), part, node)
             case ops.Scatter():
                 result = self._copy(self.strided(node.inputs[0]), _new(node.output), node)
-                launch = launch_scatter(
-                    op, result, self.dense(node.inputs[1]), self.dense(node.inputs[2]), node.source
-                )
-                self.steps.append(replace(launch, nodes=[node], label="scatter"))
+                launch = self.kernels.scatter(node, result, *map(self.dense, node.inputs[1:]))
+                launch.nodes, launch.label = [node], "scatter"
+                self.steps.append(launch)
             case _:
                 return None
         return result
@@ -237,15 +263,18 @@ class _Scheduler:
     def _constant(self, value: Value) -> Strided:
         if isinstance(value.op, ops.Broadcast) and convert.moves(value.dtype):
             return self.strided(value.inputs[0]).stretched(value.shape)
+        if isinstance(value.op, ops.Transpose) and isinstance(value.inputs[0].op, Dense):  # a chosen layout
+            return self.strided(value.inputs[0]).transposed(value.op.perm)
         array = self.fold(value)
         if convert.moves(value.dtype) and not array.flags.c_contiguous:
             array = self.fold(Node(Dense(), (value,)).output)
         return Buffer(value.type, Home.CONSTANT, array=array).whole
 
     def _copy(self, source: Strided, result: Strided, node: Node | None) -> Strided:
-        launch = launch_copy(source, result, self.target)
-        launch.nodes = [node] if node else []
-        self.steps.append(launch)
+        for launch in self.kernels.launch(None, copying(source, result), self):
+            launch.nodes, launch.label = [node] if node else [], "copy"
+            launch.bytes = 2 * dims.product(result.shape) * result.dtype.itemsize
+            self.steps.append(launch)
         return result
 
 

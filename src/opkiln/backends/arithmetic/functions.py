@@ -1,19 +1,19 @@
-"""The elementwise functions of `ops.arithmetic.FUNCTIONS`, on registers.
+"""The elementwise functions of `ops.arithmetic.FUNCTIONS`, in generated code.
 
 LLVM turns its vector `exp` and kin into a libm call for each lane, so the common float32 functions are
 polynomials here, good to a few units in the last place. The coefficients, lowest power first, are fits
-for least relative error. float64 and the rarer functions do go to libm.
+for least relative error. float64 and the rarer functions do go to a math library.
 """
 
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
-from opkiln.backends.cpu.codegen.convert import ROUNDER
-from opkiln.backends.cpu.codegen.values import I32, Reg, call, llvm_type
+from opkiln.backends.arithmetic.convert import ROUNDER
+from opkiln.backends.arithmetic.lanes import L, Lanes
 from opkiln.graph import dtypes
 from opkiln.graph.dtypes import float32, int32
 
@@ -38,14 +38,14 @@ _SCALED_ERFC = (
 )
 
 
-def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+def _polynomial(x: L, coefficients: Sequence[float]) -> L:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total.fma(x, coefficient)
     return total
 
 
-def _exp_parts(x: Reg, small: Reg | None = None) -> tuple[Reg, Reg]:
+def _exp_parts(x: L, small: L | None = None) -> tuple[L, L]:
     """`exp(x + small) == fraction * 2 ** exponent`."""
     shifted = x.fma(1 / math.log(2), ROUNDER)
     whole = shifted - ROUNDER
@@ -55,17 +55,17 @@ def _exp_parts(x: Reg, small: Reg | None = None) -> tuple[Reg, Reg]:
     )
 
 
-def _power_of_two(exponent: Reg) -> Reg:
+def _power_of_two(exponent: L) -> L:
     return ((exponent + 127) << 23).bits_as(float32)
 
 
-def _exp(x: Reg) -> Reg:
+def _exp(x: L) -> L:
     fraction, exponent = _exp_parts(x.max(-104).min(89))
     half = exponent >> 1  # two steps reach the subnormals and infinity
     return fraction * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def exp_of_nonpositive(x: Reg) -> Reg:
+def exp_of_nonpositive(x: L) -> L:
     """For softmax. Results too small for a normal float32 become 0, since subnormals can be very slow."""
     if x.dtype != float32:
         return apply("exp", x)
@@ -73,7 +73,7 @@ def exp_of_nonpositive(x: Reg) -> Reg:
     return (x < -87).select(0, fraction * _power_of_two(exponent))
 
 
-def _log(x: Reg) -> Reg:
+def _log(x: L) -> L:
     tiny = x < 2.0**-126
     bits = tiny.select(x * 2.0**23, x).bits_as(int32)
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
@@ -86,12 +86,12 @@ def _log(x: Reg) -> Reg:
     return ((x > 0) & (x < np.inf)).select(result, special)
 
 
-def _log1p(x: Reg) -> Reg:
+def _log1p(x: L) -> L:
     whole = x + 1  # its rounding error cancels in the ratio
     return (whole.equals(1) | x.equals(np.inf)).select(x, _log(whole) * (x / (whole - 1)))
 
 
-def _erfc(x: Reg) -> Reg:
+def _erfc(x: L) -> L:
     """Unlike `1 - erf(x)`, accurate relative to its own size, down to the smallest normal float."""
     size = abs(x)
     coarse = (size.bits_as(int32) & -(1 << 12)).bits_as(float32)  # its square is exact
@@ -103,10 +103,10 @@ def _erfc(x: Reg) -> Reg:
     return (x < 0).select(2 - tail, tail)
 
 
-def _saturating_ratio(top: Sequence[float], bottom: Sequence[float], reach: float) -> Callable[[Reg], Reg]:
+def _saturating_ratio(top: Sequence[float], bottom: Sequence[float], reach: float) -> Callable[[L], L]:
     """An odd function that is `x * top(x^2) / bottom(x^2)` up to `reach`, and rounds to 1 beyond."""
 
-    def function(x: Reg) -> Reg:
+    def function(x: L) -> L:
         square = x * x
         ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
         return (square > reach * reach).select(x, ratio).max(-1).min(1)
@@ -114,7 +114,7 @@ def _saturating_ratio(top: Sequence[float], bottom: Sequence[float], reach: floa
     return function
 
 
-_FLOAT32: dict[str, Callable[[Reg], Reg]] = {
+_FLOAT32: dict[str, Callable[..., Any]] = {
     "exp": _exp,
     "erfc": _erfc,
     "log": _log,
@@ -124,24 +124,8 @@ _FLOAT32: dict[str, Callable[[Reg], Reg]] = {
 }
 
 
-def _libm(name: str, *operands: Reg) -> Reg:
-    x, *_ = operands = tuple(operands[0].unify(*operands[1:]))
-    name += "f" if x.dtype == float32 else ""
-    lanes = [
-        call(x.builder, name, llvm_type(x.dtype), *(y.lane(i).ir for y in operands)) for i in range(x.lanes)
-    ]
-    if x.lanes == 1:
-        return x.like(lanes[0])
-    vector = ir.Constant(x.ir.type, ir.Undefined)
-    for i, lane in enumerate(lanes):
-        vector = x.builder.insert_element(vector, lane, I32(i))
-    return x.like(vector)
-
-
-def _extreme(
-    choose: Callable[[Reg, Reg], Reg], of_booleans: Callable[[Reg, Reg], Reg]
-) -> Callable[[Reg, Reg], Reg]:
-    def function(a: Reg, b: Reg) -> Reg:
+def _extreme(choose: Callable[[L, L], L], of_booleans: Callable[[L, L], L]) -> Callable[[L, L], L]:
+    def function(a: L, b: L) -> L:
         if a.dtype == dtypes.bool_:
             return of_booleans(a, b)
         if a.known is not None:
@@ -151,19 +135,19 @@ def _extreme(
     return function
 
 
-def _divide(a: Reg, b: Reg) -> Reg:
+def _divide(a: L, b: L) -> L:
     if a.is_float:
         return a / b
     quotient = a / _safe_divisor(b)
     return b.equals(-1).select(-a, quotient) if a.is_signed else quotient
 
 
-def _safe_divisor(b: Reg) -> Reg:
+def _safe_divisor(b: L) -> L:
     """Division traps on 0, which unused lanes hold, and on the lowest integer over -1."""
     return (b.equals(0) | b.equals(-1) if b.is_signed else b.equals(0)).select(1, b)
 
 
-def _integer_power(base: Reg, exponent: Reg) -> Reg:
+def _integer_power(base: L, exponent: L) -> L:
     result, square = base.like(1), base
     for bit in range(8 * base.dtype.itemsize):
         result = ((exponent >> bit) & 1).equals(1).select(result * square, result)
@@ -172,10 +156,10 @@ def _integer_power(base: Reg, exponent: Reg) -> Reg:
     return vanishes.select(0, result)
 
 
-def _shift(shift: Callable[[Reg, Reg], Reg]) -> Callable[[Reg, Reg], Reg]:
+def _shift(shift: Callable[[L, L], L]) -> Callable[[L, L], L]:
     """Counts beyond the width, and negative ones, shift everything out."""
 
-    def function(x: Reg, count: Reg) -> Reg:
+    def function(x: L, count: L) -> L:
         last = 8 * x.dtype.itemsize - 1
         unsigned = count.bits_as(np.dtype(f"u{count.dtype.itemsize}"))
         shifted = shift(x, unsigned.min(last).bits_as(x.dtype))
@@ -184,41 +168,41 @@ def _shift(shift: Callable[[Reg, Reg], Reg]) -> Callable[[Reg, Reg], Reg]:
     return function
 
 
-_ANY_TYPE: dict[str, Callable[..., Reg]] = {
+_ANY_TYPE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": _divide,
-    "rem": lambda a, b: _libm("fmod", a, b) if a.is_float else a.remainder(_safe_divisor(b)),
-    "pow": lambda a, b: _libm("pow", a, b) if a.is_float else _integer_power(a, b),
+    "rem": lambda a, b: a.math("fmod", b) if a.is_float else a.remainder(_safe_divisor(b)),
+    "pow": lambda a, b: a.math("pow", b) if a.is_float else _integer_power(a, b),
     "neg": operator.neg,
     "abs": abs,
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x) if x.is_float or x.is_signed else x),
-    "max": _extreme(Reg.max, operator.or_),
-    "min": _extreme(Reg.min, operator.and_),
+    "max": _extreme(Lanes.max, operator.or_),
+    "min": _extreme(Lanes.min, operator.and_),
     "not": operator.invert,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
     "shift_left": _shift(operator.lshift),
     "shift_right": _shift(operator.rshift),
-    "equal": Reg.equals,
+    "equal": Lanes.equals,
     "less": operator.lt,
     "less_equal": operator.le,
-    "sqrt": lambda x: x.intrinsic("sqrt"),
-    "floor": lambda x: x.intrinsic("floor"),
-    "ceil": lambda x: x.intrinsic("ceil"),
-    "round": lambda x: x.intrinsic("rint"),
+    "sqrt": lambda x: x.math("sqrt"),
+    "floor": lambda x: x.math("floor"),
+    "ceil": lambda x: x.math("ceil"),
+    "round": lambda x: x.math("rint"),
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
 }
 
 
-def apply(function: str, *operands: Reg) -> Reg:
+def apply(function: str, *operands: L) -> L:
     if function in _ANY_TYPE:
         return _ANY_TYPE[function](*operands)
     if function in _FLOAT32 and operands[0].dtype == float32:
         return _FLOAT32[function](*operands)
-    return _libm(function, *operands)
+    return operands[0].math(function, *operands[1:])
 
 
 def cost(function: str) -> int:

@@ -1,9 +1,7 @@
 """Lets a result take over the memory of the argument that it replaces."""
 
-from opkiln.backends.buffers import Buffer, Home
-from opkiln.backends.cpu.kernels.elementwise import Elementwise
-from opkiln.backends.cpu.kernels.formula import Gather
-from opkiln.backends.cpu.steps import Check, HostCall, Launch, LoopEnd, Step
+from opkiln.backends.scheduling.buffers import Buffer, Home
+from opkiln.backends.scheduling.steps import Check, HostCall, KernelStep, LoopEnd, Step
 
 
 def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buffer]]) -> None:
@@ -21,17 +19,13 @@ def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buff
         index = first_use.get(new, -1)
         if index > last_exit and last_use.get(old, -1) <= index and new.home is Home.RESULT:
             writer = steps[index]
-            if isinstance(writer, Launch) and (
+            if isinstance(writer, KernelStep) and (
                 old not in last_use or _reads_only_where_it_writes(writer, old, new)
             ):
                 new.home, new.predecessor = Home.SUCCESSOR, old
                 last_use[old] = len(steps)
 
 
-def _reads_only_where_it_writes(launch: Launch, old: Buffer, new: Buffer) -> bool:
-    """Only a plain formula is known to: other kernels read their operands at other times and places."""
+def _reads_only_where_it_writes(launch: KernelStep, old: Buffer, new: Buffer) -> bool:
     places = {(x.shape, x.strides, x.offset) for x in launch.tensors() if x.buffer in (old, new)}
-    kernel = launch.kernel
-    return (
-        len(places) == 1 and isinstance(kernel, Elementwise) and Gather not in map(type, kernel.sink.formula)
-    )
+    return launch.is_local and len(places) == 1

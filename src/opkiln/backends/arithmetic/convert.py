@@ -1,11 +1,9 @@
 """Conversions between element types, with the meaning of `ops.scalar_math.convert`."""
 
 import numpy as np
-from llvmlite import ir
 
-from opkiln.backends.cpu.codegen import float8
-from opkiln.backends.cpu.codegen.values import Reg, llvm_type
-from opkiln.backends.cpu.target import Target
+from opkiln.backends.arithmetic import float8
+from opkiln.backends.arithmetic.lanes import Hardware, L
 from opkiln.graph import DType, dtypes
 from opkiln.graph.dtypes import bfloat16, float16, float32, float64, uint16, uint32
 
@@ -31,7 +29,7 @@ def converts(source: DType, result: DType) -> bool:
     )
 
 
-def widen(x: Reg, target: Target) -> Reg:
+def widen(x: L, target: Hardware) -> L:
     """To the type that arithmetic is done in."""
     if x.dtype in dtypes.FLOAT8:
         if not (target.converts_float16 and float8.fits_float16(x.dtype)):
@@ -43,8 +41,7 @@ def widen(x: Reg, target: Target) -> Reg:
     if x.dtype != float16:
         return x
     if target.converts_float16:
-        half = x.builder.bitcast(x.ir, _half_type(x.lanes))
-        return Reg(x.builder, x.builder.fpext(half, llvm_type(float32, x.lanes)), float32, x.lanes)
+        return x.to(float32)
     bits = x.bits_as(uint16).to(uint32)
     moved = (bits & 0x7FFF) << 13
     # Scaling moves the exponent to float32's bias, and normalises subnormals on the way.
@@ -54,7 +51,7 @@ def widen(x: Reg, target: Target) -> Reg:
     return (magnitude | (bits & 0x8000) << 16).bits_as(float32)
 
 
-def convert(x: Reg, dtype: DType, target: Target) -> Reg:
+def convert(x: L, dtype: DType, target: Hardware) -> L:
     if x.dtype == dtype:
         return x
     x = widen(x, target)
@@ -66,7 +63,7 @@ def convert(x: Reg, dtype: DType, target: Target) -> Reg:
     return _truncate(x, dtype) if x.is_float and dtype.kind in "iu" else x.to(dtype)
 
 
-def as_factor(x: Reg, round_to: DType | None, target: Target) -> Reg:
+def as_factor(x: L, round_to: DType | None, target: Hardware) -> L:
     """Widened for a product, after the rounding of `ops.Narrow` if there is a type for that."""
     x = widen(x, target)
     if round_to is None:
@@ -77,7 +74,7 @@ def as_factor(x: Reg, round_to: DType | None, target: Target) -> Reg:
     return widen(convert(x, round_to, target), target)
 
 
-def quantize(steps: Reg, zero_point: Reg, rounding: str) -> Reg:
+def quantize(steps: L, zero_point: L, rounding: str) -> L:
     """float32 steps to an 8- or 16-bit type, as `ops.Quantize` does after its division."""
     zero = zero_point.to(dtypes.int32)
     low, high = (end - zero.to(float32) for end in dtypes.finite_range(zero_point.dtype))
@@ -85,13 +82,13 @@ def quantize(steps: Reg, zero_point: Reg, rounding: str) -> Reg:
     if rounding == "even":
         whole = (inside + ROUNDER).bits_as(dtypes.int32)
     else:
-        whole = (inside + inside.like(np.nextafter(np.float32(0.5), 0)).intrinsic("copysign", inside)).to(
+        whole = (inside + inside.like(np.nextafter(np.float32(0.5), 0)).math("copysign", inside)).to(
             dtypes.int32
         )
     return (whole + zero).to(zero_point.dtype)
 
 
-def _truncate(x: Reg, dtype: DType) -> Reg:
+def _truncate(x: L, dtype: DType) -> L:
     low, high = dtypes.finite_range(dtype)
     x = x.is_nan().select(0, x).max(low)
     if dtype.itemsize < 4:
@@ -101,30 +98,25 @@ def _truncate(x: Reg, dtype: DType) -> Reg:
     return (x >= too_large).select(high, x.min(np.nextafter(too_large, x.dtype.type(0))).to(dtype))
 
 
-def _round_to_odd(x: Reg) -> Reg:
+def _round_to_odd(x: L) -> L:
     near = x.to(float32)
     back = near.to(float64)
     toward_zero = near.bits_as(uint32) - (abs(back) > abs(x)).to(uint32)
     return (toward_zero | (~back.equals(x)).to(uint32)).bits_as(float32)
 
 
-def _to_bfloat16(x: Reg) -> Reg:
+def _to_bfloat16(x: L) -> L:
     bits = x.bits_as(uint32)
     rounded = bits + 0x7FFF + ((bits >> 16) & 1)
     return (x.is_nan().select(bits | 0x400000, rounded) >> 16).to(uint16).bits_as(bfloat16)
 
 
-def _to_float16(x: Reg, target: Target) -> Reg:
+def _to_float16(x: L, target: Hardware) -> L:
     if target.converts_float16:
-        half = x.builder.fptrunc(x.ir, _half_type(x.lanes))
-        return Reg(x.builder, x.builder.bitcast(half, llvm_type(float16, x.lanes)), float16, x.lanes)
+        return x.to(float16)
     size = abs(x)
     bits = size.bits_as(uint32)
     normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
     subnormal = (size + 0.5).bits_as(uint32) & 0x7FF  # the sum's last place is worth 2 ** -24
     magnitude = x.is_nan().select(0x7E00, (size < 2.0**-14).select(subnormal, normal.min(0x7C00)))
     return (magnitude | (x.bits_as(uint32) >> 16) & 0x8000).to(uint16).bits_as(float16)
-
-
-def _half_type(lanes: int) -> ir.Type:
-    return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from opkiln.backends.buffers import Buffer, Strided
-from opkiln.backends.cpu.codegen.kernel import Entry, Kernel
+from opkiln.backends.scheduling.buffers import Buffer, Strided
 from opkiln.graph import Dim, Guard, Node, Shape
 from opkiln.graph.dims import Symbol
 
-Argument = Dim | Strided
-"""A tensor is passed as the address of its first element."""
+Fault = tuple[str, str | None]
+"""The message of a check in a kernel, and the model's node to blame."""
 
 
 @dataclass(eq=False)
@@ -26,18 +25,13 @@ class Step:
         return iter(())
 
 
-@dataclass(eq=False)
-class Launch(Step):
-    kernel: Kernel
-    arguments: Mapping[str, Argument | Sequence[Argument]]
-    units: Dim
-    """How many independent pieces the work has. With none, the kernel is not called."""
-    cycles: Dim
-    """A rough cost, which decides over how many threads it is worth spreading."""
-    scratch: Dim | None = None
-    """Bytes that each thread needs for itself."""
-    faults: Sequence[tuple[str, str | None]] = ()
-    """For each check in the kernel, its message and the model's node to blame."""
+@dataclass(eq=False, kw_only=True)
+class KernelStep(Step):
+    """A call of generated code."""
+
+    faults: Sequence[Fault] = ()
+    is_local: bool = False
+    """Whether it reads each tensor only at the place that it is about to write."""
     nodes: Sequence[Node] = ()
     label: str = ""
     flops: Dim = 0
@@ -45,21 +39,8 @@ class Launch(Step):
     """With `nodes`, `label` and `flops`, for profiles."""
 
     @property
-    def entry(self) -> Entry:
-        items = self.arguments.items()
-        return Entry(
-            self.kernel, tuple((name, len(x) if isinstance(x, Sequence) else None) for name, x in items)
-        )
-
-    def flat_arguments(self) -> list[Argument]:
-        return [
-            x
-            for value in self.arguments.values()
-            for x in (value if isinstance(value, Sequence) else [value])
-        ]
-
-    def tensors(self) -> Iterator[Strided]:
-        return (x for x in self.flat_arguments() if isinstance(x, Strided))
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(source for node in self.nodes for source in node.sources))
 
 
 @dataclass(eq=False)

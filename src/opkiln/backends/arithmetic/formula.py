@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opkiln import ops
-from opkiln.backends.cpu.codegen import convert, functions
-from opkiln.backends.cpu.codegen.values import Reg
-from opkiln.backends.cpu.target import Target
+from opkiln.backends.arithmetic import convert, functions
+from opkiln.backends.arithmetic.lanes import Hardware, L
 from opkiln.graph import DType, Node, dtypes
 
 
@@ -48,8 +47,8 @@ class Apply(Term):
 
 
 Formula = tuple[Term, ...]
-Fail = Callable[[Reg, Reg], None]
-"""Ends the kernel where the first register is true, reporting the second."""
+Fail = Callable[[L, L], None]
+"""Ends the kernel where the first value is true, reporting the second."""
 
 
 def supports(node: Node) -> bool:
@@ -69,7 +68,7 @@ def supports(node: Node) -> bool:
     return False
 
 
-def apply(term: Apply, operands: Sequence[Reg], target: Target, fail: Fail) -> Reg:
+def apply(term: Apply, operands: Sequence[L], target: Hardware, fail: Fail[L]) -> L:
     match term.op:
         case ops.Where():
             return operands[0].select(operands[1], operands[2])

@@ -7,8 +7,8 @@ so a plan may have several stages, each with an arena of its own.
 
 from dataclasses import dataclass
 
-from opkiln.backends.buffers import Buffer, Home
-from opkiln.backends.cpu.steps import LoopEnd, LoopStart, Stage, Step
+from opkiln.backends.scheduling.buffers import Buffer, Home
+from opkiln.backends.scheduling.steps import LoopEnd, LoopStart, Stage, Step
 from opkiln.graph import dims
 from opkiln.graph.dims import Symbol
 

@@ -1,0 +1,1 @@
+"""Elementwise arithmetic, written once for every back end that generates code: see `lanes`."""

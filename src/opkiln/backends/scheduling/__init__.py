@@ -1,0 +1,7 @@
+"""From a graph that kernels exist for to steps on buffers. Every compiling back end does this alike.
+
+schedule   turns fused groups into launches on strided buffers, through the back end's `Kernels`
+stores     describes a group's formula and the tensors that it touches
+in_place   lets a result overwrite the argument that it replaces
+arena      gives each buffer its place
+"""
