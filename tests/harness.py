@@ -7,10 +7,8 @@ import onnx.parser
 import pytest
 
 import opkiln
-from opkiln.backends.cpu.backend import CpuBackend
-from opkiln.backends.plan import BackendOptions
-from opkiln.backends.reference import ReferenceBackend
 from opkiln.graph import Value, dtypes
+from opkiln.session.inference import make_backend
 from opkiln.session.program import Program
 
 BACKENDS = ["reference", "cpu"]
@@ -42,8 +40,8 @@ def program(build, declared, backend="cpu", threads=2):
         results = build(*inputs)
         return [results] if isinstance(results, Value) else list(results)
 
-    kind = CpuBackend if backend == "cpu" else ReferenceBackend
-    return Program(kind(BackendOptions(threads)), lower, declared)
+    compiler = make_backend(backend, opkiln.SessionOptions(threads)) if isinstance(backend, str) else backend
+    return Program(compiler, lower, declared)
 
 
 def steps_of(build, *arrays):
@@ -64,11 +62,11 @@ def assert_same(actual, expected, tolerance=None):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def check_twins(build, *arrays, dynamic=True, tolerance=None):
+def check_twins(build, *arrays, dynamic=True, tolerance=None, backend="cpu"):
     """Generated code agrees with the NumPy reference. Returns its results."""
     declared = [None if dynamic else x.shape for x in arrays]
     expected = program(build, declared, "reference")(arrays)
-    actual = program(build, declared)(arrays)
+    actual = program(build, declared, backend)(arrays)
     for got, wanted in zip(actual, expected, strict=True):
         assert_same(got, wanted, tolerance)
     return actual

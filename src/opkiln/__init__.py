@@ -7,6 +7,7 @@
 import importlib
 from typing import Any
 
+from opkiln.backends.gpu.device import DeviceTensor
 from opkiln.backends.plan import StepProfile
 from opkiln.errors import GradientError, InputError, ModelError, OpkilnError, ResourceError, UnsupportedError
 from opkiln.frontends import describe
@@ -32,6 +33,7 @@ from opkiln.session.values import IOBinding, OrtValue
 __version__ = "0.1.0"
 
 __all__ = [
+    "DeviceTensor",
     "ExecutionMode",
     "ExecutionOrder",
     "GradientError",

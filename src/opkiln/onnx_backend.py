@@ -15,6 +15,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 import opkiln
 from opkiln.errors import InputError, UnsupportedError
+from opkiln.session.devices import why_no_gpu
 
 
 class OpkilnRep(BackendRep):
@@ -31,11 +32,11 @@ class OpkilnRep(BackendRep):
 
 
 class OpkilnBackend(Backend):
-    """Keywords: `backend` is "cpu" or "reference", and `options` a `SessionOptions`."""
+    """Keywords: `backend` is "cpu", "gpu" or "reference", and `options` a `SessionOptions`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
+        return device.partition(":")[0] == "CPU" or (device in ("CUDA", "CUDA:0") and not why_no_gpu())
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **kwargs: Any) -> bool:
@@ -55,8 +56,10 @@ class OpkilnBackend(Backend):
         **kwargs: Any,
     ) -> OpkilnRep:
         if not cls.supports_device(device):
-            raise UnsupportedError(f"there is no device {device!r}; choose 'CPU'")
-        return OpkilnRep(opkiln.InferenceSession(model, options, backend=backend))
+            raise UnsupportedError(f"there is no device {device!r}; choose 'CPU', or with a GPU 'CUDA'")
+        return OpkilnRep(
+            opkiln.InferenceSession(model, options, backend="gpu" if "CUDA" in device else backend)
+        )
 
     @classmethod
     def run_node(

@@ -43,10 +43,14 @@ class Contraction(Op):
         return costs.product_flops(self.product, left, right)
 
 
+def before_widening(x: Value) -> Value:
+    widened = behind_views(x, ops.Cast) if x.dtype == dtypes.float32 else None
+    return widened[0] if widened and _is_narrow(widened[0].dtype) else x
+
+
 def as_stored(x: Value) -> tuple[Value, DType | None]:
     """What a float32 operand was widened from, and the type that this was rounded to on the way."""
-    if x.dtype == dtypes.float32 and (widened := behind_views(x, ops.Cast)) and _is_narrow(widened[0].dtype):
-        x = widened[0]
+    x = before_widening(x)
     rounded = behind_views(x, ops.Narrow)
     if rounded and (_is_narrow(rounded[0].dtype) or rounded[0].dtype == dtypes.float32):
         return rounded[0], x.dtype
@@ -131,7 +135,7 @@ def extents(loops: Sequence[Loop]) -> Shape:
     return tuple(loop.extent for loop in loops)
 
 
-def nests(product: Product, left: Strided, right: Strided, shape: Shape) -> list[Nest]:
+def nests(product: Product | ops.Pool, left: Strided, right: Strided, shape: Shape) -> list[Nest]:
     """Together they write each element of a result of that shape once. No loop has just one pass."""
     match product:
         case ops.MatMul():
@@ -142,6 +146,8 @@ def nests(product: Product, left: Strided, right: Strided, shape: Shape) -> list
             found = list(_phases(product, left, right, shape))
         case ops.ConvFilterGradient():
             found = [_filter_gradient(product, left, right, shape)]
+        case ops.Pool():
+            found = [_pool(product, left, shape)]
     return [replace(nest, loops=tuple(loop for loop in nest.loops if loop.extent != 1)) for nest in found]
 
 
@@ -169,18 +175,34 @@ class _Slide(NamedTuple):
     start: Dim
 
 
-def _conv(op: ops.Conv, image: Strided, filters: Strided, shape: Shape) -> Nest:
-    slides = [
+def _window_slides(op: ops.Window, shape: Shape, tap_strides: Shape) -> list[_Slide]:
+    return [
         _Slide(
             Loop(Role.LEFT, shape[1 + axis], result=Move(1 + axis)),
             op.strides[axis],
-            Loop(Role.SUM, size, right=filters.strides[axis]),
+            Loop(Role.SUM, size, right=tap_strides[axis]),
             op.dilations[axis],
             -op.before[axis],
         )
         for axis, size in enumerate(op.size)
     ]
-    return _filtering(slides, op.groups, image, filters, (0,) * len(shape))
+
+
+def _conv(op: ops.Conv, image: Strided, filters: Strided, shape: Shape) -> Nest:
+    return _filtering(
+        _window_slides(op, shape, filters.strides), op.groups, image, filters, (0,) * len(shape)
+    )
+
+
+def _pool(op: ops.Pool, image: Strided, shape: Shape) -> Nest:
+    """It has no right operand."""
+    loops = tuple(
+        Loop(Role.LEFT, shape[axis], left=image.strides[axis], result=Move(axis))
+        for axis in (0, len(shape) - 1)
+    )
+    return _with_slides(
+        Nest(loops, image, image, (0,) * len(shape)), _window_slides(op, shape, (0,) * len(shape))
+    )
 
 
 def _phases(op: ops.ConvTranspose, image: Strided, filters: Strided, shape: Shape) -> Iterator[Nest]:

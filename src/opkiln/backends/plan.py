@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from opkiln.backends import tuning
 from opkiln.backends.solvers import Convolution, Solver
 from opkiln.graph import Graph, Guard, GuardFailed, Node, dims
 from opkiln.graph.dims import Atom
+from opkiln.graph.resident import Resident
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Backend(ABC):
 
     solvers: Mapping[str, Solver]
     """Its ways of computing a convolution."""
+    is_gpu = False
+    """Whether its plans take tensors that are on a GPU. Given any, they leave their results there."""
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
@@ -70,6 +75,10 @@ class Backend(ABC):
     @abstractmethod
     def processor(self) -> str:
         """Names all that tuning results depend on."""
+
+    def resident(self, array: np.ndarray) -> np.ndarray | Resident:
+        """The array where plans can use it, and update it, call after call with no copy."""
+        return array
 
     def guess_solver(self, conv: Convolution) -> Solver:
         return next(solver for solver in self.solvers.values() if not solver.obstacle(conv))

@@ -30,7 +30,7 @@ Fills = Annotated[
     typer.Option("--fill", metavar="NAME=VALUE", help="Fill an input with one number. Repeatable."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of made-up inputs.")]
-Backend = Annotated[str, typer.Option(metavar="NAME", help="The back end: cpu or reference.")]
+Backend = Annotated[str, typer.Option(metavar="NAME", help="The back end: cpu, gpu or reference.")]
 Threads = Annotated[int, typer.Option(min=0, help="Threads to use; 0 means one per usable CPU.")]
 
 Normalize = Annotated[

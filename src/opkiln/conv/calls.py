@@ -6,10 +6,12 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
+from opkiln.backends.gpu.opening import open_device
 from opkiln.conv.execution import Execution, Machine, execution
 from opkiln.conv.problem import Direction, Problem
 from opkiln.errors import InputError, ResourceError
 from opkiln.graph.evaluate import memory_limit
+from opkiln.session.devices import adopt, is_on_gpu, shared
 
 Rounding = Literal["nearest", "stochastic"]
 _OVERLAP_WORK = 1 << 12
@@ -87,6 +89,7 @@ def _call(
     out: np.ndarray | None = None,
     **how: Any,
 ) -> np.ndarray:
+    target = shared(out) if is_on_gpu(out) else out
     problem = Problem(
         x_shape,
         w_shape,
@@ -97,7 +100,7 @@ def _call(
         dilation=dilation,
         groups=groups,
         layout=layout,
-        out_dtype=getattr(out, "dtype", None) if out_dtype is None else out_dtype,
+        out_dtype=getattr(target, "dtype", None) if out_dtype is None else out_dtype,
         transposed=transposed,
         output_padding=output_padding,
         round_to=round_to,
@@ -128,9 +131,26 @@ def run(
         _operand, problem.operand_names, (first, second), problem.operand_shapes, problem.operand_types
     )
     chosen = execution(problem, Machine(backend, threads), solver)
+    chance = int(seed) if rounding == "stochastic" else None
+    if any(map(is_on_gpu, (first, second, out))):
+        return _run_on_gpu(chosen, first, second, out, factor, chance)
     out = _new_result(chosen) if out is None else _checked_result(problem, out, first, second)
-    chosen.run(first, second, np.asarray(out), factor, int(seed) if rounding == "stochastic" else None)
+    chosen.run(first, second, np.asarray(out), factor, chance)
     return out
+
+
+def _run_on_gpu(chosen: Execution, first: Any, second: Any, out: Any, scale: float, seed: int | None) -> Any:
+    if not chosen.takes_gpu:
+        raise InputError('a tensor is on the GPU, which only backend="gpu" can use')
+    device, problem = open_device(), chosen.problem
+    first, second = (x if is_on_gpu(x) else device.upload(x) for x in (first, second))
+    target = device.empty(problem.result_shape, problem.out_dtype) if out is None else shared(out)
+    _require_kind("out", target, problem.result_shape, problem.out_dtype)
+    for name, x in zip(problem.operand_names, (first, second), strict=True):
+        if x.overlaps(target):
+            raise InputError(f"out overlaps {name}, which would be overwritten while it is read")
+    chosen.run_on_gpu(first, second, target, scale, seed)
+    return target if out is None else out
 
 
 def _scale(scale: Any) -> float:
@@ -142,17 +162,26 @@ def _scale(scale: Any) -> float:
     raise InputError(f"scale must be one number, not {scale!r}")
 
 
-def _tensor(name: str, x: Any) -> np.ndarray:
+def _tensor(name: str, x: Any) -> Any:
+    if is_on_gpu(x):
+        return adopt(x)
     if not hasattr(x, "__array__"):
         raise InputError(f"{name} is a {type(x).__name__}; expected a NumPy array")
-    return np.asarray(x)
+    try:
+        return np.asarray(x)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as a NumPy array: {error}") from error
+
+
+def _require_kind(name: str, x: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if x.shape != shape or x.dtype.newbyteorder("=") != dtype:
+        raise InputError(f"{name} is {x.dtype}{list(x.shape)}; this convolution takes {dtype}{list(shape)}")
 
 
 def _operand(name: str, x: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     x = _tensor(name, x)
-    if x.shape != shape or x.dtype.newbyteorder("=") != dtype:
-        raise InputError(f"{name} is {x.dtype}{list(x.shape)}; this convolution takes {dtype}{list(shape)}")
-    if x.dtype.isnative and not any(stride % x.itemsize for stride in x.strides):
+    _require_kind(name, x, shape, dtype)
+    if is_on_gpu(x) or (x.dtype.isnative and not any(stride % x.itemsize for stride in x.strides)):
         return x
     require_room(x.nbytes, f"a copy of {name} in this machine's byte order and alignment")
     return x.astype(dtype)

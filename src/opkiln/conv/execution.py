@@ -1,17 +1,20 @@
 """Running a problem with one solver on one back end."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from opkiln.backends.gpu.device import DeviceTensor
 from opkiln.backends.plan import Backend
 from opkiln.backends.solvers import Solver
 from opkiln.conv import lowering
 from opkiln.conv.lowering import Recipe
-from opkiln.conv.pieces import Piece, arrange, pieces, whole
+from opkiln.conv.pieces import arrange, pieces, whole
 from opkiln.conv.problem import Problem
 from opkiln.errors import InputError, UnsupportedError
 from opkiln.graph import Builder, TensorType
@@ -58,82 +61,100 @@ def require_solver(problem: Problem, machine: Machine, name: str | None) -> Solv
     return solver
 
 
+class _Part(NamedTuple):
+    """One call of a plan."""
+
+    recipe: Recipe
+    operands: tuple[np.ndarray, np.ndarray]
+    lengths: Ints
+    """Of the stretch of memory that each operand spans."""
+    target: np.ndarray
+    """With its axes in the order of memory."""
+    places: list[range]
+    """Where the target lies in the whole result."""
+
+
 class Execution:
     def __init__(self, problem: Problem, machine: Machine, solver: str | None) -> None:
         self.problem, self.solver = problem, require_solver(problem, machine, solver)
         self._backend, self._arrangement = machine.open(self.solver.name), arrange(problem)
+        self._scale_type = lowering.scale_type(problem.operand_types[0])
+
+    @property
+    def takes_gpu(self) -> bool:
+        return self._backend.is_gpu
 
     def run(
         self, first: np.ndarray, second: np.ndarray, out: np.ndarray, scale: float, seed: int | None
     ) -> None:
         """With a seed, rounding is stochastic."""
-        if out.size == 0:
-            return
-        image, other, result = self._in_graph_order(first, second, out)
-        factor = np.array(scale, lowering.scale_type(image.dtype))
-        for piece in self._pieces(scattered=not _is_packed(result)):
-            operands, target = (image[piece.image], other), result[piece.result]
-            recipe, lengths = self._recipe(piece, operands, target, scale != 1)
-            places = [
-                range(n)[part]
-                for n, part in zip(result.shape, (*piece.result, *[slice(None)] * out.ndim), strict=False)
-            ]
-            target = target.transpose(inverse(recipe.result_order))
-            arguments = [
-                *map(lowering.memory_of, operands, lengths),
-                factor,
-                *(() if seed is None else lowering.random_keys(seed, places)),
-                target if target.flags.c_contiguous else np.empty(target.shape, target.dtype),
-            ]
-            (computed,) = _program(self._backend, recipe, tuple(x.shape for x in arguments))(arguments)
+        for part in self._parts(first, second, out, scale != 1):
+            target = part.target
+            room = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+            computed = self._call(
+                part, map(lowering.memory_of, part.operands, part.lengths), room, scale, seed
+            )
             if computed is not target:
                 target[...] = computed
 
+    def run_on_gpu(
+        self, first: DeviceTensor, second: DeviceTensor, out: DeviceTensor, scale: float, seed: int | None
+    ) -> None:
+        """They are dense, so there is one piece, which starts where they do."""
+        for part in self._dense_parts(scale != 1):
+            operands = (second, first) if self._arrangement.swapped else (first, second)
+            memory = (x.reshaped((length,)) for x, length in zip(operands, part.lengths, strict=True))
+            computed = self._call(part, memory, out.reshaped(part.target.shape), scale, seed)
+            if not computed.overlaps(out):
+                out.assign(computed)
+
     def workspace(self) -> int:
         """The bytes that it needs besides dense operands and result."""
+        needs = [0]
+        for part in itertools.islice(self._dense_parts(scaled=True), 2):  # the second may have a wider halo
+            target = part.target
+            inputs = [
+                TensorType(x.dtype, (length,)) for x, length in zip(part.operands, part.lengths, strict=True)
+            ]
+            inputs += [TensorType(self._scale_type, ()), TensorType(target.dtype, target.shape)]
+            with Builder() as builder:
+                graph = builder.finish(part.recipe.lower(list(map(builder.parameter, inputs))))
+            needs.append(self._backend.workspace(graph) + (0 if target.flags.c_contiguous else target.nbytes))
+        return max(needs)
+
+    def _call(self, part: _Part, memory: Iterable[Any], out: Any, scale: float, seed: int | None) -> Any:
+        keys = () if seed is None else lowering.random_keys(seed, part.places)
+        arguments = [*memory, np.array(scale, self._scale_type), *keys, out]
+        return _program(self._backend, part.recipe, tuple(x.shape for x in arguments))(arguments)[0]
+
+    def _dense_parts(self, scaled: bool) -> Iterator[_Part]:
         problem = self.problem
-        if problem.result_bytes == 0:
-            return 0
         shapes, types = (
             (*problem.operand_shapes, problem.result_shape),
             (*problem.operand_types, problem.out_dtype),
         )
-        image, other, result = self._in_graph_order(*map(_outline, shapes, types))
-        largest = 0
-        # The second piece may have a wider halo than the first.
-        for piece, _ in zip(self._pieces(scattered=False), range(2), strict=False):
-            operands, target = (image[piece.image], other), result[piece.result]
-            recipe, lengths = self._recipe(piece, operands, target, scaled=True)
-            target = target.transpose(inverse(recipe.result_order))
-            inputs = [TensorType(x.dtype, (length,)) for x, length in zip(operands, lengths, strict=True)]
-            inputs += [
-                TensorType(lowering.scale_type(image.dtype), ()),
-                TensorType(target.dtype, target.shape),
-            ]
-            with Builder() as builder:
-                graph = builder.finish(recipe.lower(list(map(builder.parameter, inputs))))
-            staging = 0 if target.flags.c_contiguous else target.nbytes
-            largest = max(largest, self._backend.workspace(graph) + staging)
-        return largest
+        first, second, out = map(_outline, shapes, types)
+        return self._parts(first, second, out, scaled)
 
-    def _in_graph_order(self, first: np.ndarray, second: np.ndarray, out: np.ndarray) -> Iterator[np.ndarray]:
-        _, swapped, *orders = self._arrangement
-        return map(np.ndarray.transpose, (second, first, out) if swapped else (first, second, out), orders)
-
-    def _pieces(self, scattered: bool) -> Iterator[Piece]:
-        conv = self._arrangement.conv
-        return pieces(conv) if scattered or self.solver.copies_image else iter([whole(conv)])
-
-    def _recipe(
-        self, piece: Piece, operands: tuple[np.ndarray, ...], target: np.ndarray, scaled: bool
-    ) -> tuple[Recipe, Ints]:
-        views, lengths = zip(
-            *(lowering.view_of(x.shape, x.strides, x.itemsize) for x in operands), strict=True
+    def _parts(self, first: np.ndarray, second: np.ndarray, out: np.ndarray, scaled: bool) -> Iterator[_Part]:
+        if out.size == 0:
+            return
+        conv, swapped, *orders = self._arrangement
+        image, other, result = map(
+            np.ndarray.transpose, (second, first, out) if swapped else (first, second, out), orders
         )
-        round_to = self.problem.round_to[:: -1 if self._arrangement.swapped else 1]
-        return Recipe(
-            piece.op, views, round_to, inverse(lowering.descending_strides(target)), scaled
-        ), lengths
+        round_to = self.problem.round_to[:: -1 if swapped else 1]
+        for piece in pieces(conv) if self.solver.copies_image or not _is_packed(out) else [whole(conv)]:
+            operands, target = (image[piece.image], other), result[piece.result]
+            views, lengths = zip(
+                *(lowering.view_of(x.shape, x.strides, x.itemsize) for x in operands), strict=True
+            )
+            order = lowering.descending_strides(target)
+            places = [
+                range(n)[part or slice(None)] for n, part in itertools.zip_longest(result.shape, piece.result)
+            ]
+            recipe = Recipe(piece.op, views, round_to, inverse(order), scaled)
+            yield _Part(recipe, operands, lengths, target.transpose(order), places)
 
 
 execution = lru_cache(_KEPT)(Execution)

@@ -17,8 +17,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, Self
 
-import numpy as np
-
 from opkiln.errors import OpkilnError
 from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Dim, Expr
@@ -26,6 +24,7 @@ from opkiln.graph.evaluate import evaluate, run_node
 from opkiln.graph.guards import Guards
 from opkiln.graph.leaves import Constant
 from opkiln.graph.nodes import Graph, Node, Op, TensorType, Value
+from opkiln.graph.resident import TENSORS
 
 SMALL = 256
 """Tensors of at most this many elements are folded at once, and may hold symbolic dims."""
@@ -86,7 +85,7 @@ class Builder:
 
     def input(self, example: Any, declared: Declared = None) -> Value:
         """An input like `example`, with a symbol for every dim that is not declared as a number."""
-        if isinstance(example, np.ndarray):
+        if isinstance(example, TENSORS):
             if declared is None or len(declared) != example.ndim:
                 declared = [None] * example.ndim
             shape = tuple(map(self._input_dim, declared, example.shape))

@@ -12,6 +12,7 @@ from opkiln.errors import OpkilnError, ResourceError
 from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Dim
 from opkiln.graph.nodes import Graph, Node, Region, TensorType, Value
+from opkiln.graph.resident import on_host
 
 Evaluator = Callable[[Dim], Any]
 """Gives the number that a dim stands for in the present call."""
@@ -82,6 +83,6 @@ def evaluate(value: Value, known: dict[Value, Any] | None = None) -> Any:
         elif missing := [x for x in node.inputs if x not in known and x.node is not None]:
             pending += missing
         else:
-            results = run_node(node, [known[x] for x in node.inputs], dims.example)
+            results = run_node(node, [on_host(known[x]) for x in node.inputs], dims.example)
             known.update(zip(node.outputs, results, strict=True))
-    return known[value]
+    return on_host(known[value])

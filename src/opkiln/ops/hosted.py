@@ -9,6 +9,7 @@ import numpy as np
 from opkiln.errors import InputError
 from opkiln.graph import GuardFailed, Op, TensorType, Value, current, dims, dtypes
 from opkiln.graph.dims import Symbol
+from opkiln.graph.resident import TENSORS
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class Host(Op):
 
 def kind_of(thing: Any) -> tuple[np.dtype, int]:
     """The element type and rank: what a plan fixes about a value."""
-    return (thing.dtype, thing.ndim) if isinstance(thing, np.ndarray) else (dtypes.opaque, 0)
+    return (thing.dtype, thing.ndim) if isinstance(thing, TENSORS) else (dtypes.opaque, 0)
 
 
 def _call(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:

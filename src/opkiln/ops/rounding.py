@@ -10,8 +10,17 @@ import numpy as np
 from opkiln.graph import DType, Value, dtypes
 from opkiln.graph.dtypes import float32, uint32
 from opkiln.ops import arithmetic, scalar_math
-from opkiln.ops.arithmetic import bitcast, cast, clip, elementwise, floor, maximum, pointwise, where, widen
-from opkiln.ops.quantization import Composite
+from opkiln.ops.arithmetic import (
+    Pointwise,
+    bitcast,
+    cast,
+    elementwise,
+    floor,
+    maximum,
+    pointwise,
+    where,
+    widen,
+)
 
 Bits = TypeVar("Bits", Value, np.ndarray)
 _RANDOM_BITS = 24
@@ -19,7 +28,7 @@ _RANDOM_BITS = 24
 
 
 @dataclass(frozen=True)
-class Narrow(Composite):
+class Narrow(Pointwise):
     """A cast between floats. float8 saturates, infinity included; wider types overflow as usual."""
 
     dtype: DType
@@ -31,12 +40,6 @@ class Narrow(Composite):
         if self.dtype in dtypes.FLOAT8:
             x = np.clip(x.astype(np.float64), *dtypes.finite_range(self.dtype))
         return scalar_math.convert(x, self.dtype)
-
-    def expand(self, *operands: Value) -> Value:
-        (x,) = operands
-        if self.dtype in dtypes.FLOAT8:
-            x = clip(widen(x), *dtypes.finite_range(self.dtype))
-        return cast(x, self.dtype)
 
 
 def round_to_nearest(x: Value, dtype: DType) -> Value:

@@ -40,8 +40,10 @@ class Attention(Op):
         return (np.where(np.isnan(weights), 0, weights) if self.zero_nan else weights) @ v
 
 
-def recognise_attention(node: Node, uses: Uses) -> Value | None:
-    if node.is_constant or not isinstance(node.op, ops.MatMul) or node.output.dtype != dtypes.float32:
+def recognise_attention(node: Node, uses: Uses, narrow: bool = False) -> Value | None:
+    """With `narrow`, in float16 and bfloat16 too. Their scores are then no longer rounded."""
+    types = (dtypes.float32, dtypes.float16, dtypes.bfloat16) if narrow else (dtypes.float32,)
+    if node.is_constant or not isinstance(node.op, ops.MatMul) or node.output.dtype not in types:
         return None
     weights, v = node.inputs
     softmax = _before_zeroing_nan(weights, uses) or weights
@@ -52,7 +54,7 @@ def recognise_attention(node: Node, uses: Uses) -> Value | None:
     if keys.is_constant or v.is_constant or not q.rank == keys.rank == v.rank:
         return None  # stored operands are better packed once
     if q_scale * k_scale != 1:
-        adjustments.insert(0, ("mul", [ops.constant(q_scale * k_scale, q.dtype)]))
+        adjustments.insert(0, ("mul", [ops.constant(q_scale * k_scale, dtypes.float32)]))
     builder = current()
     builder.sources = tuple(
         source for x in (product, softmax, node.output) if x.node for source in x.node.sources
@@ -86,7 +88,7 @@ def _unwind(scores: Value, uses: Uses, depth: int = 6) -> tuple[Value, list[tupl
     elif scores.op in (ops.Elementwise("add"), ops.Elementwise("mul")):
         candidates = [(x, scores.op.name, [other]) for x, other in (scores.inputs, scores.inputs[::-1])]
     elif (quotient := with_number(scores, "div"))[0] is not None and _is_moderate(quotient[1]):
-        candidates = [(scores.inputs[0], "mul", [1 / scores.inputs[1]])]
+        candidates = [(scores.inputs[0], "mul", [1 / ops.widen(scores.inputs[1])])]
     for x, name, operands in candidates:
         if x.shape == scores.shape and (found := _unwind(x, uses, depth - 1)):
             return found[0], [*found[1], (name, operands)]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from opkiln import ops
-from opkiln.graph import Node, Value, current, dims
+from opkiln.graph import Dims, Node, Value, current, dims, dtypes
 from opkiln.graph.rewrite import Uses
 from opkiln.ops.views import window
 
@@ -13,6 +13,13 @@ def expand_composite(node: Node, uses: Uses) -> Value | None:
     if isinstance(node.op, ops.Composite) and not node.is_constant:
         return ops.stretch(node.op.expand(*node.inputs), node.output.shape)
     return None
+
+
+def computed_dims_as_int64(node: Node) -> Value | None:
+    """Plans write dims only as int64, so any other type is a cast of that."""
+    if not isinstance(op := node.op, Dims) or op.dtype == dtypes.int64:
+        return None
+    return current().apply(ops.Cast(op.dtype), current().apply(Dims(op.elements, op.shape, dtypes.int64)))
 
 
 def transposed_conv_as_conv(

@@ -1,25 +1,30 @@
-"""ONNX Runtime's process-wide functions. opkiln answers as a build with only the CPU provider."""
+"""ONNX Runtime's process-wide functions."""
 
+import itertools
 import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from opkiln.errors import InputError
+from opkiln.session.devices import gpu_numbered, why_no_gpu
 
 CPU_PROVIDER = "CPUExecutionProvider"
+GPU_PROVIDER = "CUDAExecutionProvider"
+_GPU_PROVIDERS = GPU_PROVIDER, "ROCMExecutionProvider"
 _LOG_LEVELS = dict(enumerate([logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL]))
 
 
 def get_available_providers() -> list[str]:
-    return [CPU_PROVIDER]
+    return [CPU_PROVIDER] if why_no_gpu() else get_all_providers()
 
 
-get_all_providers = get_available_providers
+def get_all_providers() -> list[str]:
+    return [GPU_PROVIDER, CPU_PROVIDER]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "CPU" if why_no_gpu() else "GPU"
 
 
 def set_default_logger_severity(severity: int) -> None:
@@ -33,15 +38,27 @@ def disable_telemetry_events() -> None:
     """opkiln has no telemetry."""
 
 
-def check_providers(providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> None:
-    """Warn of each provider that is not there. Its work falls to the CPU."""
+def backend_for(providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> str:
+    """That of the first provider that is there. Each one that is not gives a warning."""
     if isinstance(providers, str):
         raise InputError(f"providers are given as a list: [{providers!r}]")
     if providers and provider_options and len(providers) != len(provider_options):
         raise InputError("providers and provider_options must have the same length")
-    for provider in providers or ():
-        name = provider[0] if isinstance(provider, tuple) and provider else provider
+    usable = []
+    for provider, settings in itertools.zip_longest(
+        providers or (), provider_options if providers and provider_options else ()
+    ):
+        name, *own = provider if isinstance(provider, tuple) and provider else (provider,)
         if not isinstance(name, str):
             raise InputError(f"a provider is a name or a (name, options) tuple, not {provider!r}")
-        if name != CPU_PROVIDER:
-            warnings.warn(f"the provider {name!r} is not available; using {CPU_PROVIDER}", stacklevel=3)
+        if name == CPU_PROVIDER:
+            usable.append("cpu")
+        elif obstacle := why_no_gpu() if name in _GPU_PROVIDERS else "opkiln has no such back end":
+            warnings.warn(
+                f"the provider {name!r} is not available, and is passed over: {obstacle}", stacklevel=3
+            )
+        else:
+            if "device_id" in (settings := (own[0] if own else settings) or {}):
+                gpu_numbered(settings["device_id"])
+            usable.append("gpu")
+    return usable[0] if usable else "cpu"

@@ -15,6 +15,7 @@ from opkiln.errors import InputError
 from opkiln.frontends.model import NodeArg, TypedMap
 from opkiln.graph import DType, dtypes
 from opkiln.session import type_names
+from opkiln.session.devices import adopt, is_on_gpu
 from opkiln.session.values import OrtValue
 
 Check = Callable[[Any], Any]
@@ -29,12 +30,23 @@ def unknown_name(kind: str, name: object, listed: Collection[str], known: Collec
     )
 
 
-def checker(arg: NodeArg) -> Check:
+def checker(arg: NodeArg, takes_gpu: bool = False) -> Check:
     what = f"input {arg.name!r}"
     if arg.dtype is None:
         return _checker_for_type(what, arg.type)
     check = _tensor_checker(what, arg.dtype, arg.declared_shape)
+    if takes_gpu:
+        check = partial(_on_either_side, what, arg, check)
     return _or_none(check) if arg.accepts_none else check
+
+
+def _on_either_side(what: str, arg: NodeArg, check_on_host: Check, value: Any) -> Any:
+    if not is_on_gpu(value := _contents(value)):
+        return check_on_host(value)
+    tensor = adopt(value)
+    _check_type(what, tensor.dtype, arg.dtype)
+    _check_shape(what, tensor.shape, arg.declared_shape)
+    return tensor
 
 
 def _or_none(check: Check) -> Check:
@@ -72,6 +84,11 @@ def _tensor_checker(what: str, dtype: DType | None, declared: DeclaredShape) -> 
     return check
 
 
+def _check_type(what: str, given: DType, declared: DType | None) -> None:
+    if declared is not None and given != declared:
+        raise InputError(f"{what} has type {given}; expected {dtypes.name(declared)}")
+
+
 def _check_shape(what: str, shape: tuple[int, ...], declared: DeclaredShape) -> None:
     # As in ONNX Runtime, a declared scalar is not enforced: exporters write it for an unknown rank too.
     if declared and (
@@ -87,19 +104,19 @@ def _contents(value: Any) -> Any:
 
 
 def _as_tensor(what: str, dtype: DType | None, value: Any) -> np.ndarray:
-    is_array = hasattr(value, "__array__")
+    is_array = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
     if not is_array and not isinstance(value, list | tuple | int | float | complex | str | bytes):
         raise InputError(f"{what} is a {type(value).__name__}; expected a tensor as a NumPy array")
     try:
+        value = np.from_dlpack(value) if is_array and not hasattr(value, "__array__") else value
         array = np.asarray(value, None if is_array else dtype)
         if array.dtype.kind in "OSTU" and (dtype is None or dtype == dtypes.string):
             return np.array([_as_text(item) for item in array.ravel().tolist()], object).reshape(array.shape)
-    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:
         raise InputError(f"{what} cannot be read as a tensor: {error}") from error
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if dtype is not None and array.dtype != dtype:
-        raise InputError(f"{what} has type {array.dtype}; expected {dtypes.name(dtype)}")
+    _check_type(what, array.dtype, dtype)
     return array
 
 

@@ -13,13 +13,19 @@ from opkiln.backends.reference import ReferenceBackend
 from opkiln.errors import InputError, ResourceError
 from opkiln.frontends.model import ModelMetadata, NodeArg
 from opkiln.graph import format_graph, interrupts
-from opkiln.session.environment import CPU_PROVIDER, check_providers
+from opkiln.graph.resident import on_host
+from opkiln.session.devices import gpu_backend, is_on_gpu
+from opkiln.session.environment import CPU_PROVIDER, GPU_PROVIDER, backend_for
 from opkiln.session.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from opkiln.session.request import Feeds, Request, Signature, StatefulRequest, require_mapping
 from opkiln.session.state import State
 from opkiln.session.values import IOBinding, OrtValue
 
-BACKENDS: dict[str, Callable[[BackendOptions], Backend]] = {"cpu": CpuBackend, "reference": ReferenceBackend}
+BACKENDS: dict[str, Callable[[BackendOptions], Backend]] = {
+    "cpu": CpuBackend,
+    "reference": ReferenceBackend,
+    "gpu": gpu_backend,
+}
 
 MAX_REQUESTS = 32
 """How many combinations of fed and fetched names keep their plans. The one idle longest is dropped."""
@@ -29,7 +35,7 @@ class InferenceSession:
     """Runs a model. The first call compiles it; later calls of any size reuse that code.
 
     `model` is a path, bytes, an `onnx.ModelProto` or an `opkiln.nnapi.Model`.
-    `backend` is "cpu", or "reference" for plain NumPy.
+    `backend` is "cpu", "gpu", or "reference" for plain NumPy. "CUDAExecutionProvider" also asks for the GPU.
     The keyword-only arguments are ONNX Runtime's; its last three have no effect.
     """
 
@@ -53,16 +59,20 @@ class InferenceSession:
         if not isinstance(options, SessionOptions):
             given = f"{type(options).__module__}.{type(options).__name__}"
             raise InputError(f"the options must be an opkiln.SessionOptions, not {given}")
-        check_providers(providers, provider_options)
-        self._options, self._backend_name = options.checked_copy(), backend
-        compiler = make_backend(backend, self._options)
+        chosen = backend_for(providers, provider_options)
+        self._options = options.checked_copy()
+        compiler = make_backend(chosen if backend == "cpu" else backend, self._options)
         self._model = frontends.load(path_or_bytes if model is None else model)
         self._model.require_supported()
         self._signature = Signature.of(self._model, self._options.free_dimensions)
         self._state = State(self._model)
+        self._use(chosen if backend == "cpu" else backend, compiler)
+
+    def _use(self, name: str, backend: Backend) -> None:
+        self._backend_name, self._is_gpu = name, backend.is_gpu
         request = StatefulRequest if self._state.names else Request
         self._requests = lru_cache(MAX_REQUESTS)(
-            partial(request, self._model, self._signature, compiler, self._state)
+            partial(request, self._model, self._signature, backend, self._state)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,7 +83,20 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None = None
     ) -> list[Any]:
-        """The named tensors, inner ones included, or all outputs for None."""
+        """The named tensors, inner ones included, or all outputs for None.
+
+        They are arrays, unless a feed is itself a tensor on the GPU: then they stay there.
+        """
+        results = self._run(output_names, input_feed, run_options)
+        if self._is_gpu and not any(
+            is_on_gpu(x) and not isinstance(x, OrtValue) for x in input_feed.values()
+        ):
+            return list(map(on_host, results))
+        return results
+
+    def _run(
+        self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None
+    ) -> list[Any]:
         request = self._request(output_names, input_feed)
         if run_options is None:
             return request.run(input_feed)
@@ -87,7 +110,7 @@ class InferenceSession:
         input_dict_ort_values: Feeds,
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+        return list(map(OrtValue, self._run(output_names, input_dict_ort_values, run_options)))
 
     def io_binding(self) -> IOBinding:
         return IOBinding()
@@ -95,7 +118,7 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not iobinding.destinations:
             raise InputError("no output is bound; call bind_output first")
-        iobinding.deliver(self.run(list(iobinding.destinations), iobinding.inputs, run_options))
+        iobinding.deliver(self._run(list(iobinding.destinations), iobinding.inputs, run_options))
 
     def run_async(
         self,
@@ -163,18 +186,20 @@ class InferenceSession:
         return self._options.checked_copy()
 
     def get_providers(self) -> list[str]:
-        return [CPU_PROVIDER]
+        return [GPU_PROVIDER, CPU_PROVIDER] if self._is_gpu else [CPU_PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU_PROVIDER: {}}
+        return {name: {} for name in self.get_providers()}
 
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
     ) -> None:
-        check_providers(providers, provider_options)
+        name = backend_for(providers, provider_options)
+        if (name == "gpu") != self._is_gpu:
+            self._use(name, make_backend(name, self._options))
 
     def enable_fallback(self) -> None:
-        """With one provider, there is nothing to fall back to."""
+        """A session keeps its provider: a call that fails there raises."""
 
     disable_fallback = enable_fallback
 
@@ -199,5 +224,5 @@ def make_backend(name: str, options: SessionOptions, solver: str | None = None) 
     optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
     chosen = BackendOptions(options.intra_op_num_threads, optimize, options.on_compile, solver)
     if name not in BACKENDS:
-        raise InputError(f"there is no back end {name!r}; choose {' or '.join(map(repr, BACKENDS))}")
+        raise InputError(f"there is no back end {name!r}; choose from {', '.join(map(repr, BACKENDS))}")
     return BACKENDS[name](chosen)

@@ -9,6 +9,7 @@ from opkiln.backends.plan import Backend
 from opkiln.errors import InputError
 from opkiln.frontends.model import Model, NodeArg
 from opkiln.graph import Value
+from opkiln.graph.resident import on_host
 from opkiln.session.feeds import checker, unknown_name
 from opkiln.session.program import Program, TimedProgram
 from opkiln.session.state import State
@@ -58,7 +59,7 @@ class Request:
             TimedProgram(backend, lower, declared, timeout) if timeout else Program(backend, lower, declared)
         )
         self._state = state
-        self._checks = [(arg.name, checker(arg)) for arg in inputs]
+        self._checks = [(arg.name, checker(arg, backend.is_gpu)) for arg in inputs]
         self._may_be_containers = [
             index for index, name in enumerate(fetch) if name not in outputs or outputs[name].dtype is None
         ]
@@ -86,7 +87,7 @@ class StatefulRequest(Request):
         with state.lock:
             results = super().run(feeds)
             count = len(results) - len(state.names)
-            state.values.update(zip(state.names, results[count:], strict=True))
+            state.values.update(zip(state.names, map(on_host, results[count:]), strict=True))
         return results[:count]
 
 

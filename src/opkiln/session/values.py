@@ -1,4 +1,4 @@
-"""`OrtValue` and `IOBinding`. All memory is the host's, so they are thin wrappers around NumPy arrays."""
+"""`OrtValue` and `IOBinding`. They are thin wrappers around arrays, and tensors on the GPU."""
 
 import ctypes
 import math
@@ -7,9 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from opkiln.backends.arithmetic.convert import moves
+from opkiln.backends.gpu.device import Device, DeviceTensor
 from opkiln.errors import InputError, UnsupportedError
 from opkiln.graph import DType
+from opkiln.graph.resident import TENSORS, on_host
 from opkiln.session import type_names
+from opkiln.session.devices import adopt, gpu_numbered, is_on_gpu, why_no_gpu
 
 
 class OrtValue:
@@ -20,8 +24,7 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: np.ndarray, device_type: str = "cpu", device_id: int = 0) -> Self:
-        _require_cpu(device_type)
-        return cls(np.asarray(numpy_obj, order="C"))
+        return cls(_placed(np.asarray(numpy_obj, order="C"), _gpu_of(device_type, device_id)))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: np.ndarray, onnx_element_type: int) -> Self:
@@ -35,9 +38,13 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> Self:
-        return cls.ortvalue_from_numpy(np.zeros(shape, _as_dtype(element_type)), device_type)
+        return cls.ortvalue_from_numpy(np.zeros(shape, _as_dtype(element_type)), device_type, device_id)
 
     def numpy(self) -> np.ndarray:
+        """A copy, if it is on the GPU."""
+        return on_host(self._tensor())
+
+    def _tensor(self) -> Any:
         if not self.is_tensor():
             raise InputError(f"this OrtValue holds a {type(self.contents).__name__}, not a tensor")
         return self.contents
@@ -46,40 +53,41 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self._tensor().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        return self._tensor().__dlpack_device__()
 
     @classmethod
     def from_dlpack(cls, data: Any) -> Self:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        return cls(adopt(data)) if is_on_gpu(data) else cls.ortvalue_from_numpy(np.from_dlpack(data))
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self._tensor().shape)
 
     def data_type(self) -> str:
         if self.is_tensor_sequence() and self.contents:
             return f"seq({type_names.spell_tensor(self.contents[0].dtype)})"
-        return type_names.spell_tensor(self.numpy().dtype)
+        return type_names.spell_tensor(self._tensor().dtype)
 
     def element_type(self) -> int:
-        return type_names.code_of(self.numpy().dtype)
+        return type_names.code_of(self._tensor().dtype)
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return self._tensor().nbytes
 
     def data_ptr(self) -> int:
-        return self.numpy().ctypes.data
+        tensor = self._tensor()
+        return tensor.memory.address if isinstance(tensor, DeviceTensor) else tensor.ctypes.data
 
     def device_name(self) -> str:
-        return "cpu"
+        return "cuda" if isinstance(self.contents, DeviceTensor) else "cpu"
 
     def has_value(self) -> bool:
         return self.contents is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self.contents, np.ndarray)
+        return isinstance(self.contents, TENSORS)
 
     def is_sparse_tensor(self) -> bool:
         return False
@@ -88,7 +96,7 @@ class OrtValue:
         return isinstance(self.contents, list) and all(isinstance(x, np.ndarray) for x in self.contents)
 
     def update_inplace(self, data: Any) -> None:
-        _overwrite(self.numpy(), np.asarray(data), "the OrtValue")
+        _overwrite(self._tensor(), np.asarray(data), "the OrtValue")
 
 
 class IOBinding:
@@ -98,6 +106,8 @@ class IOBinding:
         self.inputs: dict[str, Any] = {}
         self.destinations: dict[str, OrtValue | None] = {}
         """None where each run makes a new value."""
+        self._devices: dict[str, Device | None] = {}
+        """Where each new value goes."""
         self._results: list[OrtValue] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
@@ -116,8 +126,7 @@ class IOBinding:
         buffer_ptr: int,
     ) -> None:
         """The caller keeps the memory at `buffer_ptr` alive."""
-        _require_cpu(device_type)
-        self.inputs[name] = _array_at(buffer_ptr, shape, element_type)
+        self.inputs[name] = _array_at(buffer_ptr, shape, element_type, _gpu_of(device_type, device_id))
 
     def bind_output(
         self,
@@ -128,9 +137,9 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        _require_cpu(device_type)
+        self._devices[name] = device = _gpu_of(device_type, device_id)
         self.destinations[name] = (
-            None if buffer_ptr is None else OrtValue(_array_at(buffer_ptr, shape, element_type))
+            None if buffer_ptr is None else OrtValue(_array_at(buffer_ptr, shape, element_type, device))
         )
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
@@ -141,14 +150,18 @@ class IOBinding:
         self._results = []
         for (name, destination), result in zip(self.destinations.items(), results, strict=True):
             if destination:
-                _overwrite(destination.numpy(), np.asarray(result), f"the buffer for output {name!r}")
-            self._results.append(destination or OrtValue(result))
+                _overwrite(
+                    destination._tensor(),
+                    result if is_on_gpu(result) else np.asarray(result),
+                    f"the buffer for output {name!r}",
+                )
+            self._results.append(destination or OrtValue(_placed(result, self._devices[name])))
 
     def get_outputs(self) -> list[OrtValue]:
         return list(self._results)
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [detach(value.contents) for value in self._results]
+        return [detach(on_host(value.contents)) for value in self._results]
 
     def clear_binding_inputs(self) -> None:
         self.inputs.clear()
@@ -170,31 +183,47 @@ def detach(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 
-def _require_cpu(device_type: str) -> None:
-    if str(device_type).lower() != "cpu":
-        raise UnsupportedError(f"values cannot be placed on the device {device_type!r}; use 'cpu'")
+def _gpu_of(device_type: str, device_id: int) -> Device | None:
+    """None for the CPU."""
+    if (kind := str(device_type).lower()) == "cpu":
+        return None
+    if obstacle := why_no_gpu() if kind in ("cuda", "gpu") else "use 'cpu' or 'cuda'":
+        raise UnsupportedError(f"values cannot be placed on the device {device_type!r}: {obstacle}")
+    return gpu_numbered(device_id)
+
+
+def _placed(value: Any, device: Device | None) -> Any:
+    """Only tensors of numbers can go to a GPU."""
+    if device is None:
+        return on_host(value)
+    return device.upload(value) if isinstance(value, np.ndarray) and moves(value.dtype) else value
 
 
 def _as_dtype(element_type: Any) -> DType:
     return np.dtype(type_names.dtype_of(element_type) if isinstance(element_type, int) else element_type)
 
 
-def _array_at(address: int, shape: Sequence[int] | None, element_type: Any) -> np.ndarray:
+def _array_at(address: int, shape: Sequence[int] | None, element_type: Any, device: Device | None) -> Any:
     if shape is None or element_type is None:
         raise InputError("a buffer needs its element_type and shape")
     dtype = _as_dtype(element_type)
     size = math.prod(shape) * dtype.itemsize
     if dtype.kind in "OSU" or min(shape, default=0) < 0 or (size and not address):
         raise InputError(f"cannot bind a {dtype} buffer of shape {list(shape)} at address {address}")
+    if device:
+        return DeviceTensor(tuple(shape), dtype, device.borrow(address, size), device)
     memory = memoryview((ctypes.c_char * size).from_address(address))
     return np.ndarray(shape, dtype, memory if size else None)
 
 
-def _overwrite(target: np.ndarray, source: np.ndarray, what: str) -> None:
+def _overwrite(target: Any, source: Any, what: str) -> None:
     if (target.dtype, target.shape) != (source.dtype, source.shape):
         raise InputError(
             f"{what} is {target.dtype}{list(target.shape)}, not {source.dtype}{list(source.shape)}"
         )
-    if not target.flags.writeable:
+    if isinstance(target, DeviceTensor):
+        target.assign(source)
+    elif target.flags.writeable:
+        target[...] = on_host(source)
+    else:
         raise InputError(f"{what} is read-only")
-    target[...] = source

@@ -46,5 +46,5 @@ class Fed:
     def shapes(self) -> Sequence[Any]:
         return [arg.declared_shape for arg in self.inputs]
 
-    def arrays(self, feeds: Feeds) -> list[Any]:
-        return [checker(arg)(feeds.get(arg.name)) for arg in self.inputs]
+    def arrays(self, feeds: Feeds, takes_gpu: bool = False) -> list[Any]:
+        return [checker(arg, takes_gpu)(feeds.get(arg.name)) for arg in self.inputs]

@@ -14,7 +14,9 @@ from opkiln import losses
 from opkiln.errors import InputError
 from opkiln.frontends.onnx.operators.random import seeded
 from opkiln.graph import Value, dtypes
+from opkiln.graph.resident import on_host
 from opkiln.optim import AdamW, Clock, Optimizer
+from opkiln.session.devices import adopt, is_on_gpu
 from opkiln.session.inference import make_backend
 from opkiln.session.options import SessionOptions
 from opkiln.session.program import Program
@@ -83,11 +85,12 @@ class Trainer:
             name for name in select_trainable(opened.graph, trainable) if name not in self._statistics
         ]
         self._template = Template(model, {*self.trainable, *self._statistics})
-        self._state = self._first_state()
+        self._backend = make_backend(backend, options or SessionOptions())
+        self._state: dict[Key, Any]
+        self._keep(self._first_state())
         self.progress = checkpoint.Progress(
             seed, loss_scale=1.0 if precision == "float32" else _FIRST_LOSS_SCALE
         )
-        self._backend = make_backend(backend, options or SessionOptions())
         self._programs: dict[tuple[Fed, str, bool], Program] = {}
 
     @property
@@ -95,13 +98,15 @@ class Trainer:
         """Copies of the trained tensors and running statistics, in the model's own types."""
         stored, state = self.model.graph.initializers, self._state.items()
         return {
-            name: x.astype(stored[name].dtype) for (role, name), x in state if role in ("weight", "statistic")
+            name: on_host(x).astype(stored[name].dtype)
+            for (role, name), x in state
+            if role in ("weight", "statistic")
         }
 
     @property
     def optimizer_state(self) -> dict[Key, np.ndarray]:
-        """By (slot, weight's name). These are the live arrays, which the next step overwrites."""
-        return {key: x for key, x in self._state.items() if key[0] in self._recipe.optimizer.slots}
+        """By (slot, weight's name). On the CPU these are the live arrays, which the next step overwrites."""
+        return {key: on_host(x) for key, x in self._state.items() if key[0] in self._recipe.optimizer.slots}
 
     def step(self, feeds: Feeds, target: Any = None) -> Any:
         """Learns from one batch, and returns its loss before that. After an error, nothing has changed."""
@@ -123,6 +128,7 @@ class Trainer:
                 "update" if updates else "accumulate", lower, feeds, target, scalars
             )
             self._state = dict(zip(self._state, state, strict=True))
+            loss, sound = on_host(loss), on_host(sound)
             mixed = recipe.precision != dtypes.float32
             if not np.isfinite(loss).all() or not (sound or mixed):
                 what = "a gradient" if np.isfinite(loss).all() else f"the loss ({loss.sum()})"
@@ -138,21 +144,27 @@ class Trainer:
 
     def evaluate(self, feeds: Feeds, target: Any = None) -> tuple[float | None, np.ndarray]:
         """The loss, if there can be one, and the output, with Dropout and BatchNormalization as in use."""
-        loss, output = self._run(
+        results = self._run(
             "evaluate", lambda call: self._recipe.forward(self._serving, call, []), feeds, target
         )
+        loss, output = map(on_host, results)
         return None if target is None and self._recipe.loss else float(loss.sum()), output
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        checkpoint.save(Path(path), self._state, self.progress)
+        checkpoint.save(Path(path), {key: on_host(x) for key, x in self._state.items()}, self.progress)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Goes on from a checkpoint of a trainer that was made with the same arguments."""
-        self._state, self.progress = checkpoint.load(Path(path), self._state)
+        state, progress = checkpoint.load(Path(path), self._state)
+        self._keep(state)
+        self.progress = progress
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """The original model with the new weights."""
         self._template.write(Path(path), self.weights)
+
+    def _keep(self, state: dict[Key, np.ndarray]) -> None:
+        self._state = {key: self._backend.resident(x) for key, x in state.items()}
 
     def _first_state(self) -> dict[Key, np.ndarray]:
         state: dict[Key, np.ndarray] = {}
@@ -173,7 +185,12 @@ class Trainer:
         scalars: Sequence[float] = (),
     ) -> list[Any]:
         fed, keys = Fed.of(self.model, feeds), list(self._state)
-        targets = [] if target is None else [np.asarray(target)]
+        takes_gpu = self._backend.is_gpu
+        targets = (
+            []
+            if target is None
+            else [adopt(target) if takes_gpu and is_on_gpu(target) else np.asarray(target)]
+        )
 
         def lower_all(inputs: list[Value]) -> list[Value]:
             rest = iter(inputs)
@@ -192,7 +209,7 @@ class Trainer:
             ]
             self._programs[key] = Program(self._backend, lower_all, declared)
         numbers = [np.array(number, np.float64) for number in scalars]
-        return self._programs[key]([*fed.arrays(feeds), *self._state.values(), *targets, *numbers])
+        return self._programs[key]([*fed.arrays(feeds, takes_gpu), *self._state.values(), *targets, *numbers])
 
 
 def _choose(what: str, name: Any, table: dict[str, Any]) -> Any:

@@ -63,15 +63,18 @@ def convert(x: L, dtype: DType, target: Hardware) -> L:
     return _truncate(x, dtype) if x.is_float and dtype.kind in "iu" else x.to(dtype)
 
 
-def as_factor(x: L, round_to: DType | None, target: Hardware) -> L:
-    """Widened for a product, after the rounding of `ops.Narrow` if there is a type for that."""
+def narrow(x: L, dtype: DType, target: Hardware) -> L:
+    """As `ops.Narrow`."""
     x = widen(x, target)
-    if round_to is None:
-        return x
-    if round_to in dtypes.FLOAT8:
-        low, high = dtypes.finite_range(round_to)
+    if dtype in dtypes.FLOAT8:
+        low, high = dtypes.finite_range(dtype)
         x = x.max(low).min(high)
-    return widen(convert(x, round_to, target), target)
+    return convert(x, dtype, target)
+
+
+def as_factor(x: L, round_to: DType | None, target: Hardware) -> L:
+    """Widened for a product, after rounding if there is a type for that."""
+    return widen(x if round_to is None else narrow(x, round_to, target), target)
 
 
 def quantize(steps: L, zero_point: L, rounding: str) -> L:

@@ -59,7 +59,7 @@ def supports(node: Node) -> bool:
             return all(map(convert.moves, types))
         case ops.Bitcast():
             return all(map(convert.moves, types)) and dtypes.bool_ not in types
-        case ops.Cast():
+        case ops.Cast() | ops.Narrow():
             return convert.converts(*types)
         case ops.Quantize():
             return types[0] == dtypes.float32 and types[-1].kind in "iu" and types[-1].itemsize <= 2
@@ -74,6 +74,8 @@ def apply(term: Apply, operands: Sequence[L], target: Hardware, fail: Fail[L]) -
             return operands[0].select(operands[1], operands[2])
         case ops.Cast(dtype):
             return convert.convert(operands[0], dtype, target)
+        case ops.Narrow(dtype):
+            return convert.narrow(operands[0], dtype, target)
         case ops.Bitcast(dtype):
             return operands[0].bits_as(dtype)
         case ops.Quantize(rounding):

@@ -100,7 +100,7 @@ def _erfc(x: L) -> L:
     tail = (size > 9.2).select(
         0, ratio * _polynomial(ratio.fma(2, -1), _SCALED_ERFC) * fraction * _power_of_two(exponent)
     )
-    return (x < 0).select(2 - tail, tail)
+    return (x < 0).select(x.like(2) - tail, tail)
 
 
 def _saturating_ratio(top: Sequence[float], bottom: Sequence[float], reach: float) -> Callable[[L], L]:

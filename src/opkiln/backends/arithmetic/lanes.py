@@ -106,13 +106,17 @@ class Lanes(ABC):
     def equals(self, other: Self | float) -> Self:
         return self.operate("==", other)
 
-    def __rsub__(self, other: float) -> Self:
+    def __rsub__(self: L, other: float) -> L:
         return self.like(other) - self
 
-    def __rtruediv__(self, other: float) -> Self:
+    def __rtruediv__(self: L, other: float) -> L:
         return self.like(other) / self
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __radd__(self: L, other: float) -> L:
+        return self + other
+
+    def __rmul__(self: L, other: float) -> L:
+        return self * other
 
     def __neg__(self) -> Self:
         return self.math("neg") if self.is_float else 0 - self

@@ -11,10 +11,10 @@ from opkiln.backends.cpu.channelwise import pool
 from opkiln.backends.cpu.solvers import CpuSolver, guess
 from opkiln.backends.cpu.target import Target
 from opkiln.backends.solvers import Convolution, Windowed
-from opkiln.graph import Dims, Graph, Node, Value, current, dtypes
+from opkiln.graph import Graph, Node, Value, current
 from opkiln.graph.rewrite import Uses, rewrite
 from opkiln.passes.attention import Attention
-from opkiln.passes.decompose import expand_composite
+from opkiln.passes.decompose import computed_dims_as_int64, expand_composite
 from opkiln.passes.simplify import simplify
 
 
@@ -56,9 +56,7 @@ def _legal_form(node: Node, target: Target) -> Value | None:
         case ops.Softmax() | ops.Normalize() | ops.Accumulate() | ops.ArgReduce():
             wide = ops.widen(node.inputs[0])
             return None if wide is node.inputs[0] else ops.cast(current().apply(op, wide), dtype)
-        case Dims(elements, shape) if dtype != dtypes.int64:
-            return current().apply(ops.Cast(dtype), current().apply(Dims(elements, shape, dtypes.int64)))
-    return None
+    return computed_dims_as_int64(node)
 
 
 def _neighbouring(axes: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -11,11 +11,13 @@ from opkiln.conformance.adapters.ort import OnnxRuntimeAdapter
 from opkiln.conformance.adapters.own import OpkilnAdapter
 from opkiln.conformance.files import reading
 from opkiln.errors import InputError, ResourceError
+from opkiln.session.devices import why_no_gpu
 
 PLUG_IN_GROUP = "opkiln.backends"
 ADAPTERS: dict[str, Adapter] = {
     "cpu": OpkilnAdapter("cpu"),
     "reference": OpkilnAdapter("reference"),
+    "gpu": OpkilnAdapter("gpu"),
     "onnxruntime": OnnxRuntimeAdapter(),
     "openvino": OpenVinoAdapter(),
     "litert": LiteRtAdapter(),
@@ -24,6 +26,8 @@ ADAPTERS: dict[str, Adapter] = {
 
 def find_adapter(name: str) -> Adapter:
     """One of ours, a plug-in, or the `onnx.backend` module with this import name."""
+    if name == "gpu" and (obstacle := why_no_gpu()):
+        raise ResourceError(obstacle)
     if name in ADAPTERS:
         return _installed(ADAPTERS[name])
     plug_ins = entry_points(group=PLUG_IN_GROUP)

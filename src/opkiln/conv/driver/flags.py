@@ -109,7 +109,7 @@ _RUNNING = (
     Flag("V", "verify", _switch, 1, "1 verifies against float64"),
     Flag("s", "search", _switch, 0, "1 times every solver, and remembers the fastest"),
     Flag("S", "solution", _solver, None, "a solver's name; a number lets the library choose", ("solver",)),
-    Flag("", "backend", str, "cpu", "cpu or reference"),
+    Flag("", "backend", str, "cpu", "cpu, gpu or reference"),
     Flag("", "threads", _whole(0, 1024), 0, "0 means one per usable CPU"),
     Flag("", "seed", _whole(0, (1 << 32) - 1), 0, "of operands, sampled positions and stochastic rounding"),
 )

@@ -71,7 +71,7 @@ class Arguments:
 
     def scratch(self) -> Reg:
         """The address of memory that only this thread uses, of the size that the launch asked for."""
-        return self._named["scratch_start"] + self.worker * self._named["scratch_bytes"]
+        return self.scratch_start + self.worker * self.scratch_bytes
 
     def share(self, units: Reg) -> tuple[Reg, Reg]:
         """This task's part of `range(units)`."""

@@ -152,7 +152,7 @@ class Packer:
         k, lanes = self.k, self._lanes
         lengths, strides = self._argument(f"{axis}_extents"), self._argument(f"{axis}_strides")
         steps = iter(self._argument(f"{axis}_slides"))
-        slides = [(edge, None if edge is None else next(steps)) for edge in getattr(self.operand, axis)]
+        slides = [(edge, 0 if edge is None else next(steps)) for edge in getattr(self.operand, axis)]
         done = k.variable(0)
 
         def enter(at: Reg, indices: list[Reg]) -> None:
@@ -160,7 +160,7 @@ class Packer:
             for edge, (column, start) in enumerate(zip(table.coordinates, starts, strict=True)):
                 moved = (
                     index * step for index, (own, step) in zip(indices, slides, strict=True) if own == edge
-                )  # type: ignore[operator]
+                )
                 column.store(at, sum(moved, start).to(column.dtype).splat(lanes))
 
         with k.loop() as until:

@@ -277,7 +277,7 @@ class Row:
                 shift = (index < 0).select(index + length, index) * stride
                 if index.lanes == 1:
                     return self._load(self.pointers[term.tensor] + shift, term.tensor, span)
-                step = self.owner.column_strides.get(term.tensor, sink.tensors[term.tensor].column_step)
+                step = self.owner.column_strides.get(term.tensor, sink.tensors[term.tensor].column_step or 0)
                 columns = span.index + k.lane_numbers(span.lanes)
                 return self.pointers[term.tensor].load(shift + columns * step, span.lanes, span.mask)
             case Apply():

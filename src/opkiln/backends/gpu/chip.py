@@ -1,0 +1,37 @@
+"""What kernels may assume about a GPU."""
+
+from dataclasses import dataclass
+
+from opkiln.graph import DType, dtypes
+from opkiln.graph.dtypes import bfloat16, float16, float32, int8
+
+_OCP = dtypes.float8_e4m3fn, dtypes.float8_e5m2
+_FNUZ = dtypes.float8_e4m3fnuz, dtypes.float8_e5m2fnuz
+
+
+@dataclass(frozen=True)
+class Chip:
+    vendor: str
+    """Triton's name: "cuda" or "hip"; or "interpreter"."""
+    dot_types: tuple[DType, ...]
+    """The operands that `tl.dot` takes as they are. Others are converted first."""
+    saturating_types: tuple[DType, ...] = ()
+    """The float8 types that one instruction rounds to, as `ops.Narrow` does."""
+    stages: int = 2
+    """How many tiles of a product are in flight."""
+    converts_float16 = True
+
+
+INTERPRETER = Chip("interpreter", (float16, float32, int8))
+"""Its bfloat16 product is wrong, and its float8 one loses NaN and some subnormals."""
+
+
+def chip_for(vendor: str, architecture: int | str) -> Chip:
+    """From Triton's description of a target, such as ("cuda", 90) or ("hip", "gfx942")."""
+    common = float16, bfloat16, float32, int8
+    if vendor == "hip":
+        return Chip(vendor, common + {"gfx942": _FNUZ, "gfx950": _OCP}.get(str(architecture), ()))
+    if int(architecture) < 80:
+        return Chip(vendor, (float16, float32))
+    float8 = _OCP if int(architecture) >= 89 else ()
+    return Chip(vendor, common + float8, float8, stages=3)

@@ -1,0 +1,49 @@
+"""From a kernel's text to Triton's function for it."""
+
+import hashlib
+import linecache
+from functools import lru_cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from opkiln.backends.gpu.device import Call, Pointer
+from opkiln.backends.gpu.source import stored_type
+
+
+def define(name: str, text: str, **replacements: Any) -> Any:
+    """Triton reads a function's source again, so the text is lodged where `inspect` finds it."""
+    file = f"<opkiln kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    scope = {"__name__": "opkiln_kernels", "triton": triton, "tl": tl, "libdevice": libdevice} | replacements
+    exec(compile(text, file, "exec"), scope)
+    return scope[name]
+
+
+_defined = lru_cache(None)(define)
+"""Never dropped: a recorded graph may still run a kernel's code."""
+
+
+def element_type(pointer: Pointer) -> Any:
+    return getattr(tl, stored_type(pointer.dtype).name)
+
+
+class _Tensor:
+    """All that Triton asks of one."""
+
+    def __init__(self, pointer: Pointer) -> None:
+        self.dtype, self._address = element_type(pointer), pointer.address
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+def run(call: Call, vendor: str, only_compile: bool = False) -> Any:
+    """On Triton's active GPU. Returns the compiled kernel."""
+    arguments = [_Tensor(x) if isinstance(x, Pointer) else x for x in call.arguments]
+    # As on the CPU, a product is rounded before it is added, and subnormals are kept.
+    exact = {"enable_fp_fusion": False} | ({"enable_reflect_ftz": False} if vendor == "cuda" else {})
+    kernel = _defined(call.name, call.text)
+    return kernel.run(*arguments, grid=(call.programs,), warmup=only_compile, **call.options, **exact)

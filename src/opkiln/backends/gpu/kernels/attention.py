@@ -1,0 +1,91 @@
+"""The attention template: a block of queries meets each block of keys, and the scores stay in registers.
+
+The softmax is taken as the keys go by, rescaling what has been summed whenever a larger score turns up.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from opkiln.backends.arithmetic import convert
+from opkiln.backends.gpu.chip import Chip
+from opkiln.backends.gpu.kernels.dots import LEAST_SIDE, dot, least_depth
+from opkiln.backends.gpu.launch import Launch
+from opkiln.backends.gpu.source import Block, Source
+from opkiln.backends.gpu.tiles import Axis, Tile, block_length, starts, stretch_of
+from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.scheduling.stores import FormulaStore
+from opkiln.graph import DType, dims, dtypes
+from opkiln.graph.dtypes import float32
+from opkiln.passes.attention import Attention
+
+_QUERIES, _WIDEST_HEAD = 64, 128
+_KEY_BYTES = 128
+
+
+def launch_attention(
+    chip: Chip, store: FormulaStore, op: Attention, q: Strided, k: Strided, v: Strided, *operands: Strided
+) -> Launch:
+    (*leading, queries, columns), (keys, depth) = store.result.shape, k.shape[-2:]
+    batch = tuple(leading)
+    q, k, v = (x.stretched((*batch, *x.shape[-2:])) for x in (q, k, v))
+    k = k.transposed([*range(len(batch)), len(batch) + 1, len(batch)])
+    operands = tuple(x.stretched((*batch, queries, keys)) for x in operands)
+    tall, wide = block_length(queries, _QUERIES, LEAST_SIDE), block_length(columns, _WIDEST_HEAD, LEAST_SIDE)
+    deep = block_length(depth, _WIDEST_HEAD, least_depth(q.dtype))
+    many = block_length(keys, min(_KEY_BYTES // k.dtype.itemsize, 64), LEAST_SIDE)
+    grid = dims.product(batch), dims.ceildiv(queries, tall), dims.ceildiv(columns, wide)
+
+    def emit(s: Source) -> None:
+        number, down, across = s.program(grid)
+        head, my_queries = Axis(batch, number), stretch_of((queries,), down * tall, (tall, 1), 0)
+        my_columns = stretch_of((columns,), across * wide, (1, wide), 1)
+        top, weight = (s.variable(s.constant(first, float32, (tall, 1))) for first in (-np.inf, 0))
+        total = s.variable(s.constant(0, float32, (tall, wide)))
+        for start in s.range(s.dim(0), s.dim(keys), many):
+            some_keys = stretch_of((keys,), start, (1, many), 1)
+            scores = s.variable(s.constant(0, float32, (tall, many)))
+            for first in starts(s, depth, deep):
+                left = Tile(head, my_queries, stretch_of((depth,), first, (1, deep), 1)).load(q)
+                right = Tile(head, stretch_of((depth,), first, (deep, 1), 0), some_keys).load(k)
+                scores.value = dot(left.stretched((tall, deep)), right.stretched((deep, many)), scores.value)
+            tile = Tile(head, my_queries, some_keys)
+            adjusted = _adjusted(scores.value, op, (s.load(x, *tile.locate(x.strides)) for x in operands))
+            adjusted = Tile(some_keys).or_else(adjusted, -np.inf)
+
+            before = top.value
+            top.value = highest = before.max(adjusted.along("max", 1))
+            shift = highest.equals(-np.inf).select(0, highest)
+            weights, fading = _exp(adjusted - shift), _exp(before - shift)
+            weight.value = weight.value * fading + weights.along("sum", 1)
+            values = Tile(head, stretch_of((keys,), start, (many, 1), 0), my_columns).load(v)
+            weights = convert.convert(weights, _weight_type(v.dtype, store.result.dtype), chip)
+            total.value = dot(weights, values.stretched((many, wide)), total.value * fading)
+        is_zero = ~(weight.value > 0) if op.zero_nan else s.dim(keys).equals(0)
+        Tile(head, my_queries, my_columns).store(store, is_zero.select(0, total.value / weight.value))
+
+    return Launch("attention", chip, dims.product(grid), emit, store.faults)
+
+
+def _adjusted(scores: Block, op: Attention, operands: Iterator[Block]) -> Block:
+    for adjustment in op.adjustments:
+        operand = convert.widen(next(operands), scores.source.chip)
+        if adjustment in ("mul", "add"):
+            scores = scores * operand if adjustment == "mul" else scores + operand
+        else:
+            other = convert.widen(next(operands), scores.source.chip)
+            scores = operand.select(scores, other) if adjustment == "keep" else operand.select(other, scores)
+    return scores
+
+
+def _exp(x: Block) -> Block:
+    """The hardware's own: its error grows with the argument, where the weight no longer counts."""
+    return (x * math.log2(math.e)).math("exp2")
+
+
+def _weight_type(values: DType, result: DType) -> DType:
+    """Tensor cores need the weights rounded, which only a narrow result can hide."""
+    if values == float32 or result.itemsize > 2:
+        return float32
+    return dtypes.float16 if values in dtypes.FLOAT8 else values
