@@ -9,7 +9,7 @@ check = for backend in $(BACKENDS); do $(BIN)/opkiln check $(1) --backend $$back
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint conformance ray bench
+.PHONY: run test lint conformance gpu ray bench
 
 run: $(VENV)/.has-runtime
 	$(BIN)/opkiln run examples/digits/digits.onnx examples/digits/digit.png --labels examples/digits/labels.txt
@@ -30,6 +30,13 @@ conformance: $(VENV)/.has-runtime
 	$(if $(wildcard $(SHARED)/pitfalls),$(call check,$(SHARED)/pitfalls),@echo "no $(SHARED)/pitfalls: skipped")
 	$(if $(wildcard $(SHARED)/ortweb),$(call check,$(SHARED)/ortweb --skip conformance/ortweb.skip),@echo "no $(SHARED)/ortweb: skipped")
 	$(if $(wildcard $(SHARED)/nnapi),$(call check,$(SHARED)/nnapi),@echo "no $(SHARED)/nnapi: skipped")
+
+# On a GPU if PyTorch is installed and finds one, and otherwise under Triton's interpreter.
+gpu: $(VENV)/.has-test $(VENV)/.has-triton
+	$(BIN)/pytest --numprocesses auto tests/gpu
+	$(BIN)/python -c "import opkiln, sys; sys.exit(opkiln.get_device() != 'GPU')" || export TRITON_INTERPRET=1; \
+	OPKILN_TEST_BACKEND=gpu $(BIN)/pytest --numprocesses auto tests/kernels tests/test_random_graphs.py && \
+	$(BIN)/opkiln check builtin --no-variants --backend gpu
 
 ray: $(VENV)/.has-test $(VENV)/.has-ray
 	$(BIN)/pytest tests/test_ray_example.py

@@ -1,5 +1,6 @@
 import pytest
 
+from harness import COMPILED
 from opkiln.backends.cpu.target import runnable_targets
 from opkiln.conv import execution
 
@@ -12,10 +13,10 @@ def no_tuning_results(tmp_path_factory):
         yield
 
 
-@pytest.fixture(
-    params=[name for name in runnable_targets() if name not in ("avx512-bf16", "avx512", "avx2-vnni", "sse2")]
-    or ["sse2"]
-)
+_WIDTHS = [name for name in runnable_targets() if name not in ("avx512-bf16", "avx512", "avx2-vnni", "sse2")]
+
+
+@pytest.fixture(params=_WIDTHS[: None if COMPILED == "cpu" else 1] or ["sse2"])
 def target(request, monkeypatch):
     """Runs a test on each vector width that this processor has."""
     monkeypatch.setenv("OPKILN_TARGET", request.param)

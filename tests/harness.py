@@ -1,5 +1,6 @@
 """Ways to run a small graph in a test."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ from opkiln.graph import Value, dtypes
 from opkiln.session.inference import make_backend
 from opkiln.session.program import Program
 
-BACKENDS = ["reference", "cpu"]
+COMPILED = os.environ.get("OPKILN_TEST_BACKEND", "cpu")
+"""`make gpu` holds the GPU's kernels to the same twins."""
+BACKENDS = ["reference", COMPILED]
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -33,7 +36,7 @@ def onnx_session(text, opset=21, backend="cpu"):
     return opkiln.InferenceSession(onnx_model(text, opset), backend=backend)
 
 
-def program(build, declared, backend="cpu", threads=2):
+def program(build, declared, backend=COMPILED, threads=2):
     """`build(*values)`, written with `opkiln.ops`, as a function on a list of arrays."""
 
     def lower(inputs):
@@ -44,9 +47,11 @@ def program(build, declared, backend="cpu", threads=2):
     return Program(compiler, lower, declared)
 
 
-def steps_of(build, *arrays):
-    """The profile of the plan that the CPU back end makes for these arrays."""
-    return program(build, [x.shape for x in arrays]).with_plan(arrays, lambda plan: plan.profile(arrays, 1))
+def steps_of(build, *arrays, backend="cpu"):
+    """The profile of the plan that a back end makes for these arrays."""
+    return program(build, [x.shape for x in arrays], backend).with_plan(
+        arrays, lambda plan: plan.profile(arrays, 1)
+    )
 
 
 def assert_same(actual, expected, tolerance=None):
@@ -62,7 +67,7 @@ def assert_same(actual, expected, tolerance=None):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def check_twins(build, *arrays, dynamic=True, tolerance=None, backend="cpu"):
+def check_twins(build, *arrays, dynamic=True, tolerance=None, backend=COMPILED):
     """Generated code agrees with the NumPy reference. Returns its results."""
     declared = [None if dynamic else x.shape for x in arrays]
     expected = program(build, declared, "reference")(arrays)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import BACKENDS, check_twins, program, steps_of
+from harness import BACKENDS, COMPILED, check_twins, program, steps_of
 from opkiln import ops
 from opkiln.conv.lowering import random_keys
 from opkiln.graph import dtypes
@@ -78,7 +78,7 @@ def test_arithmetic_and_casts_need_no_host_step(dtype):
     assert not any(step.host for step in steps_of(build, all_codes(dtype)))
 
 
-def at_random(values, dtype, draws, backend="cpu", seed=1):
+def at_random(values, dtype, draws, backend=COMPILED, seed=1):
     x = np.repeat(np.float32(values)[:, None], draws, 1)
     rows, columns = random_keys(seed, [range(n) for n in x.shape])
     build = program(lambda x, *keys: ops.round_at_random(x, dtype, keys), [None] * 3, backend)
@@ -110,6 +110,6 @@ def test_stochastic_rounding_keeps_exact_values_and_saturates(dtype):
 def test_stochastic_rounding_depends_on_the_seed_and_not_on_the_back_end():
     first, twin, other = (
         at_random([0.3, 5.5], dtypes.float8_e5m2, 500, backend, seed).tobytes()
-        for backend, seed in (("cpu", 1), ("reference", 1), ("cpu", 2))
+        for backend, seed in ((COMPILED, 1), ("reference", 1), (COMPILED, 2))
     )
     assert first == twin != other

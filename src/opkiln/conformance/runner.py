@@ -5,7 +5,7 @@ import signal
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -21,7 +21,7 @@ DEFAULT_TIMEOUT = 120.0
 
 def run_cases(
     cases: Iterable[Case], adapter: Adapter, jobs: int = 1, timeout: float = DEFAULT_TIMEOUT
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Each case's result, as it finishes. `timeout` is in seconds for one case."""
     waiting = deque(cases)
     workers: list[_Worker] = []

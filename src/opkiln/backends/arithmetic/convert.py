@@ -104,7 +104,7 @@ def _truncate(x: L, dtype: DType) -> L:
 def _round_to_odd(x: L) -> L:
     near = x.to(float32)
     back = near.to(float64)
-    toward_zero = near.bits_as(uint32) - (abs(back) > abs(x)).to(uint32)
+    toward_zero = near.bits_as(uint32) - (back.abs() > x.abs()).to(uint32)
     return (toward_zero | (~back.equals(x)).to(uint32)).bits_as(float32)
 
 
@@ -117,7 +117,7 @@ def _to_bfloat16(x: L) -> L:
 def _to_float16(x: L, target: Hardware) -> L:
     if target.converts_float16:
         return x.to(float16)
-    size = abs(x)
+    size = x.abs()
     bits = size.bits_as(uint32)
     normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
     subnormal = (size + 0.5).bits_as(uint32) & 0x7FF  # the sum's last place is worth 2 ** -24

@@ -56,7 +56,7 @@ def to_float32(x: L) -> L:
 def from_float32(x: L, dtype: DType) -> L:
     """To nearest even. What is too large becomes infinity, or NaN in a type that has none."""
     kind = ml_dtypes.finfo(dtype)
-    size, dropped = abs(x), 23 - kind.nmant
+    size, dropped = x.abs(), 23 - kind.nmant
     # Adding a power of two whose last place is the gap between float8 values does the rounding. The sum's
     # low bits then count gaps, and each binade below has as many codes as there are mantissas.
     binade = (size.bits_as(int32) & _INFINITY_BITS).max(127 + kind.minexp << 23).min(127 + 17 << 23)

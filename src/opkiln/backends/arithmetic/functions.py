@@ -93,7 +93,7 @@ def _log1p(x: L) -> L:
 
 def _erfc(x: L) -> L:
     """Unlike `1 - erf(x)`, accurate relative to its own size, down to the smallest normal float."""
-    size = abs(x)
+    size = x.abs()
     coarse = (size.bits_as(int32) & -(1 << 12)).bits_as(float32)  # its square is exact
     fraction, exponent = _exp_parts(-coarse * coarse, (coarse - size) * (coarse + size))
     ratio = 1 / size.fma(0.4, 1)
@@ -152,7 +152,7 @@ def _integer_power(base: L, exponent: L) -> L:
     for bit in range(8 * base.dtype.itemsize):
         result = ((exponent >> bit) & 1).equals(1).select(result * square, result)
         square *= square
-    vanishes = (exponent < 0) & ~abs(base).equals(1)
+    vanishes = (exponent < 0) & ~base.abs().equals(1)
     return vanishes.select(0, result)
 
 
@@ -176,7 +176,7 @@ _ANY_TYPE: dict[str, Callable[..., Any]] = {
     "rem": lambda a, b: a.math("fmod", b) if a.is_float else a.remainder(_safe_divisor(b)),
     "pow": lambda a, b: a.math("pow", b) if a.is_float else _integer_power(a, b),
     "neg": operator.neg,
-    "abs": abs,
+    "abs": Lanes.abs,
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x) if x.is_float or x.is_signed else x),
     "max": _extreme(Lanes.max, operator.or_),
     "min": _extreme(Lanes.min, operator.and_),

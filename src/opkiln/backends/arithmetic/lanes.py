@@ -124,7 +124,7 @@ class Lanes(ABC):
     def __invert__(self) -> Self:
         return self ^ (1 if self.dtype == dtypes.bool_ else -1)
 
-    def __abs__(self) -> Self:
+    def abs(self) -> Self:
         return self.math("fabs") if self.is_float else self.max(-self) if self.is_signed else self
 
     def fma(self, factor: Self | float, addend: Self | float) -> Self:

@@ -5,12 +5,13 @@ import ctypes
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 from opkiln.backends.gpu import compiler
 from opkiln.backends.gpu.chip import INTERPRETER
@@ -63,6 +64,8 @@ class InterpretedDevice(Device):
         super().__init__()
         if not isinstance(tl.zeros, InterpretedFunction):
             raise UnsupportedError("TRITON_INTERPRET=1 must be set before Triton is first imported")
+        # Its checks for overflow report only when debugging, yet take most of the time.
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
     def allocate(self, size: int) -> Memory:
         if size > memory_limit():

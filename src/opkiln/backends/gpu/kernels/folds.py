@@ -115,10 +115,10 @@ def launch_fold(
     shape = store.result.shape
     results, count = dims.product(shape), dims.product(terms)
     if terms_are_dense:
-        width = block_length(count, _BLOCK // 4)
-        block = block_length(results, _BLOCK // 4 // width), width
+        width = _fitted(count, _BLOCK // 4)
+        block = block_length(results, _BLOCK // width), width
     else:
-        height = block_length(results, _BLOCK // 16)
+        height = _fitted(results, _BLOCK // 16)
         block = height, block_length(count, _BLOCK // height)
     rows = dims.ceildiv(results, block[0])
     parts = Parts.of(terms, block[1], rows) if may_cut else Parts(terms, block[1])
@@ -136,6 +136,13 @@ def launch_fold(
         totals.put(part, [mine], fold(function, running.value, 1))
 
     return [Launch(name, chip, parts.count * rows, emit, store.faults), *totals.finish(chip)]
+
+
+def _fitted(dim: Dim, most: int) -> int:
+    """A dim that varies but is short in the example leaves more of the block to the other side."""
+    return (
+        block_length(dim, most) if isinstance(dim, int) else block_length(dims.example(dim), most, most // 16)
+    )
 
 
 def launch_reduce(chip: Chip, store: FormulaStore, op: ops.Reduce, x: Strided) -> list[Launch]:
