@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 
 from harness import COMPILED
 from opkiln.backends.cpu.target import runnable_targets
+from opkiln.backends.gpu.device import Pointer
+from opkiln.backends.gpu.opening import open_device
 from opkiln.conv import execution
 
 
@@ -11,6 +14,31 @@ def no_tuning_results(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPKILN_TUNING_DB", str(tmp_path_factory.mktemp("tuning") / "tuning.sqlite"))
         yield
+
+
+@pytest.fixture(autouse=COMPILED == "gpu")
+def bounds_checked(monkeypatch):
+    """Under the interpreter, fails any access outside a kernel's buffers, which on a GPU could fault."""
+    device, current = open_device(), []
+    if device.chip.vendor != "interpreter":
+        return
+    from triton.runtime.interpreter import _interpreter as memory
+
+    def checked(access, mask_position):
+        def guarded(*arguments):
+            addresses = arguments[0][np.broadcast_to(arguments[mask_position], arguments[0].shape)]
+            assert any(((x.address <= addresses) & (addresses < x.address + x.size)).all() for x in current)
+            return access(*arguments)
+
+        return guarded
+
+    def launch(call, launch=device.launch):
+        current[:] = (x for x in call.arguments if isinstance(x, Pointer))
+        launch(call)
+
+    monkeypatch.setattr(device, "launch", launch)
+    monkeypatch.setattr(memory, "load", checked(memory.load, 1))
+    monkeypatch.setattr(memory, "store", checked(memory.store, 2))
 
 
 _WIDTHS = [name for name in runnable_targets() if name not in ("avx512-bf16", "avx512", "avx2-vnni", "sse2")]

@@ -43,8 +43,7 @@ def program(build, declared, backend=COMPILED, threads=2):
         results = build(*inputs)
         return [results] if isinstance(results, Value) else list(results)
 
-    compiler = make_backend(backend, opkiln.SessionOptions(threads)) if isinstance(backend, str) else backend
-    return Program(compiler, lower, declared)
+    return Program(make_backend(backend, opkiln.SessionOptions(threads)), lower, declared)
 
 
 def steps_of(build, *arrays, backend="cpu"):

@@ -10,10 +10,11 @@ from opkiln.session.devices import why_no_gpu
 
 
 @pytest.fixture(autouse=True)
-def gpu(monkeypatch):
+def gpu(monkeypatch, request):
     if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton; `make gpu` installs it")
     if not os.environ.get("TRITON_INTERPRET") and why_no_gpu():
         monkeypatch.setenv("TRITON_INTERPRET", "1")
+    request.getfixturevalue("bounds_checked")
     yield
     execution.forget()

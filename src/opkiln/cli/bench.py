@@ -58,7 +58,7 @@ def bench(
     inputs = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in flatten(feeds))
     print_line(f"{model} on {threads} thread{'s' * (threads > 1)}", style="bold")
     print_line(f"Inputs: {inputs}\n")
-    print_profile(steps, top, measure_ceilings(threads))
+    print_profile(steps, top, None if backend == "gpu" else measure_ceilings(threads))
     if trace:
         write_whole(trace, chrome_trace(steps))
 
@@ -71,7 +71,7 @@ def bench(
         raise next(iter(failures.values()))
 
 
-def print_profile(steps: Sequence[opkiln.StepProfile], top: int, ceilings: Ceilings) -> None:
+def print_profile(steps: Sequence[opkiln.StepProfile], top: int, ceilings: Ceilings | None) -> None:
     total = sum(step.seconds for step in steps)
     shown = sorted(steps, key=lambda step: -step.seconds)[:top] if top else steps
     rows = [
@@ -81,7 +81,7 @@ def print_profile(steps: Sequence[opkiln.StepProfile], top: int, ceilings: Ceili
             f"{step.seconds / total:.1%}" if total else ABSENT,
             _billions_a_second(step.flops, step.seconds),
             _billions_a_second(step.bytes, step.seconds),
-            _share_of_ceiling(step, ceilings),
+            _share_of_ceiling(step, ceilings) if ceilings else ABSENT,
             _abridged(step.sources),
         )
         for step in shown
@@ -92,8 +92,9 @@ def print_profile(steps: Sequence[opkiln.StepProfile], top: int, ceilings: Ceili
     print_line(
         f"{len(shown)} of {len(steps)} steps shown; {format_seconds(total)} in all; {on_host} on the host"
     )
-    gigaflops, gigabytes = ceilings.flops / 1e9, ceilings.bytes / 1e9
-    print_line(f"Ceilings: {gigaflops:.0f} GFLOP/s in float32, {gigabytes:.0f} GB/s from memory\n")
+    if ceilings:
+        gigaflops, gigabytes = ceilings.flops / 1e9, ceilings.bytes / 1e9
+        print_line(f"Ceilings: {gigaflops:.0f} GFLOP/s in float32, {gigabytes:.0f} GB/s from memory\n")
 
 
 def print_latencies(measurements: dict[Runtime, Measurement]) -> None:

@@ -89,7 +89,7 @@ class InferenceSession:
         """
         results = self._run(output_names, input_feed, run_options)
         if self._is_gpu and not any(
-            is_on_gpu(x) and not isinstance(x, OrtValue) for x in input_feed.values()
+            not isinstance(x, OrtValue) and is_on_gpu(x) for x in input_feed.values()
         ):
             return list(map(on_host, results))
         return results

@@ -11,7 +11,7 @@ import numpy as np
 from opkiln import passes
 from opkiln.backends import costs
 from opkiln.backends.constants import ConstantStore, Recipe
-from opkiln.backends.gpu.device import Device, DeviceTensor
+from opkiln.backends.gpu.device import DeviceTensor
 from opkiln.backends.gpu.frame import AwaitFaults, Frame, Workspace
 from opkiln.backends.gpu.groups import GpuKernels
 from opkiln.backends.gpu.kernels.elementwise import launch_write_dims
@@ -47,9 +47,9 @@ class GpuBackend(Backend):
     solvers = MappingProxyType({name: Solver(name) for name in ("direct", "implicit_gemm")})
     is_gpu = True
 
-    def __init__(self, options: BackendOptions, device: Device | None = None) -> None:
+    def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
-        self.device = device or open_device()
+        self.device = open_device()
         self.kernels = GpuKernels(self.device.chip)
         self.constants = ConstantStore()
         self.uploaded = weakref.WeakValueDictionary[int, DeviceTensor]()

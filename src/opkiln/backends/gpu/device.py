@@ -25,6 +25,8 @@ class Memory(NamedTuple):
 
 class Pointer(NamedTuple):
     address: int
+    size: int
+    """In bytes."""
     dtype: DType
 
 

@@ -37,11 +37,11 @@ class Launch(KernelStep):
         self.programs, self.options = programs, {"num_warps": warps, "num_stages": chip.stages}
 
     def tensors(self) -> Iterator[Strided]:
-        return iter(self.source.touched)
+        return iter(self.source.tensors)
 
     def dims(self) -> list[Dim]:
-        return [self.programs, *self.source.reaches, *(x.offset for x in self.source.tensors)]
+        return [self.programs, *self.source.reaches]
 
     def source_for(self, dim_value: Evaluator) -> Source:
-        is_narrow = all(abs(dim_value(dim)) <= NARROW_REACH for dim in self.source.reaches)
+        is_narrow = all(abs(dim_value(dim)) <= NARROW_REACH for dim in dict.fromkeys(self.source.reaches))
         return self.source if is_narrow else self._written(dtypes.int64)

@@ -53,7 +53,11 @@ def _legal_form(node: Node) -> Value | None:
             return ops.cast(contract(op, a, _depth_last(b) if b.rank == 2 else b), node.output.dtype)
         case Attention():
             stored = map(before_widening, node.inputs[:3])
-            fused = current().apply(StoredAttention(op.adjustments, op.zero_nan), *stored, *node.inputs[3:])
+            fused = current().apply(
+                StoredAttention(op.adjustments, op.zero_nan),
+                *stored,
+                *node.inputs[3:],
+            )
             return ops.cast(fused, node.output.dtype)
         case ops.Pool() if (wide := ops.widen(node.inputs[0])) is not node.inputs[0]:
             return ops.cast(current().apply(op, wide), node.output.dtype)
@@ -72,6 +76,6 @@ def _depth_last(weights: Value) -> Value:
 
 def _last_update_wins(x: Value, indices: Value, updates: Value) -> Value:
     """Parallel stores to one row would race. So each row finds its last update, and then gathers that."""
-    rows = x.shape[0]
-    winners = current().apply(ops.Scatter("max"), ops.iota(rows), indices, ops.iota(updates.shape[0]) + rows)
+    own, later = (current().apply(ops.Iota(y.shape[0])) for y in (x, updates))
+    winners = current().apply(ops.Scatter("max"), own, indices, later + x.shape[0])
     return current().apply(ops.Take(0), current().apply(ops.Concat(0), x, updates), winners)

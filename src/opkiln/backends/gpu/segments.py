@@ -17,6 +17,7 @@ from opkiln.backends.scheduling.steps import Step
 from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Atom, Symbol
 
+STATUS_BYTES = 16
 _KEPT = 32
 
 
@@ -89,13 +90,11 @@ class Segment(Step):
                 continue
             source = launch.source_for(number)
             pointers = [
-                Pointer(
-                    bindings.address(x.buffer) + dims.example(number(x.offset)) * x.dtype.itemsize, x.dtype
-                )
-                for x in source.tensors
+                Pointer(bindings.address(x), dims.example(number(x.bytes)), x.type.dtype)
+                for x in source.buffers
             ]
             sizes = [dims.example(number(size)) for size in source.sizes]
             if source.checks:
-                pointers.append(Pointer(bindings.status_address, dtypes.int64))
+                pointers.append(Pointer(bindings.status_address, STATUS_BYTES, dtypes.int64))
                 sizes.append(first_fault)
             yield launch, Call(source.name, source.text(), programs, (*pointers, *sizes), launch.options)

@@ -21,7 +21,7 @@ import numpy as np
 
 from opkiln.backends.arithmetic.lanes import Lanes
 from opkiln.backends.gpu.chip import Chip
-from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.scheduling.buffers import Buffer, Strided
 from opkiln.graph import Dim, DType, Expr, dims, dtypes
 from opkiln.graph.dtypes import bool_, float16, float32, float64, int32, int64
 
@@ -154,11 +154,11 @@ class Variable:
 class Source:
     def __init__(self, name: str, chip: Chip, index_type: DType) -> None:
         self.name, self.chip, self.index_type = name, chip, index_type
-        self.tensors: list[Strided] = []
+        self.buffers: list[Buffer] = []
         self.sizes: list[Dim] = []
-        """With `tensors`, the arguments. Dims that are numbers stand in the text."""
-        self.touched: list[Strided] = []
-        """The same tensors, in every shape that they are used in."""
+        """With `buffers`, the arguments. Most dims that are numbers stand in the text."""
+        self.tensors: list[Strided] = []
+        """All that it loads and stores."""
         self.reaches: list[Dim] = []
         """If none of these comes near 2^31, then no index or offset does."""
         self.checks = False
@@ -169,7 +169,7 @@ class Source:
 
     def text(self) -> str:
         integers = [f"size{i}" for i in range(len(self.sizes))] + ["first_fault"] * self.checks
-        pointers = [f"tensor{i}" for i in range(len(self.tensors))] + ["status"] * self.checks
+        pointers = [f"tensor{i}" for i in range(len(self.buffers))] + ["status"] * self.checks
         # Left to itself, Triton would compile again whenever a size became 1 or a multiple of 16.
         head = (
             f"@triton.jit(do_not_specialize={integers})",
@@ -204,8 +204,9 @@ class Source:
 
     def dim(self, dim: Dim) -> Block:
         self.reaches.append(dim)
-        if not isinstance(dim, Expr):
-            return self.constant(dim, self.index_type)
+        return self.argument(dim) if isinstance(dim, Expr) else self.constant(dim, self.index_type)
+
+    def argument(self, dim: Dim) -> Block:
         factor = math.gcd(_ALIGNMENT, *dims.terms(dim).values())
         if (rest := dim // factor) not in self.sizes:
             self.sizes.append(rest)
@@ -281,10 +282,11 @@ class Source:
                 self.line(f"tl.store(status + 1, {bad.select(value.to(int64), -(1 << 63)).largest()})")
 
     def _access(self, x: Strided, offset: Block, mask: Block | None) -> tuple[str, BlockShape]:
-        start = replace(x, shape=(), strides=())
-        self.touched.append(x)
-        if start not in self.tensors:
-            self.tensors.append(start)
-            self.reaches.append(dims.product(x.buffer.type.shape))
+        """Kernels are given whole buffers: a padded window starts outside its own, which Triton refuses."""
+        self.tensors.append(x)
+        if x.buffer not in self.buffers:
+            self.buffers.append(x.buffer)
+        self.reaches += [dims.product(x.buffer.type.shape), x.offset]
+        offset = offset if x.offset == 0 else offset + self.argument(x.offset)
         shape = offset.shape if mask is None else np.broadcast_shapes(offset.shape, mask.shape)
-        return f"tensor{self.tensors.index(start)} + {offset.stretched(shape)}", shape
+        return f"tensor{self.buffers.index(x.buffer)} + {offset.stretched(shape)}", shape

@@ -28,6 +28,7 @@ class TorchDevice(Device):
         target = triton.runtime.driver.active.get_current_target()
         self.chip = chip_for(target.backend, target.arch)
 
+    @torch.inference_mode(False)  # or it could not be written once the caller has left that mode
     def allocate(self, size: int) -> Memory:
         total = torch.cuda.get_device_properties(self._place).total_memory
         try:
@@ -60,6 +61,7 @@ class TorchDevice(Device):
         with torch.cuda.device(self.number):
             compiler.run(call, self.chip.vendor)
 
+    @torch.inference_mode(False)
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
         # `torch.cuda.graph` would empty the allocator's cache, and so change the addresses of the next call.
         graph = torch.cuda.CUDAGraph()

@@ -25,7 +25,13 @@ _KEY_BYTES = 128
 
 
 def launch_attention(
-    chip: Chip, store: FormulaStore, op: Attention, q: Strided, k: Strided, v: Strided, *operands: Strided
+    chip: Chip,
+    store: FormulaStore,
+    op: Attention,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    *operands: Strided,
 ) -> Launch:
     (*leading, queries, columns), (keys, depth) = store.result.shape, k.shape[-2:]
     batch = tuple(leading)
@@ -60,8 +66,10 @@ def launch_attention(
             weights, fading = _exp(adjusted - shift), _exp(before - shift)
             weight.value = weight.value * fading + weights.along("sum", 1)
             values = Tile(head, stretch_of((keys,), start, (many, 1), 0), my_columns).load(v)
-            weights = convert.convert(weights, _weight_type(v.dtype, store.result.dtype), chip)
-            total.value = dot(weights, values.stretched((many, wide)), total.value * fading)
+            summed = total.value * fading
+            for part in _for_tensor_cores(weights, v.dtype, store.result.dtype):
+                summed = dot(part, values.stretched((many, wide)), summed)
+            total.value = summed
         is_zero = ~(weight.value > 0) if op.zero_nan else s.dim(keys).equals(0)
         Tile(head, my_queries, my_columns).store(store, is_zero.select(0, total.value / weight.value))
 
@@ -84,8 +92,10 @@ def _exp(x: Block) -> Block:
     return (x * math.log2(math.e)).math("exp2")
 
 
-def _weight_type(values: DType, result: DType) -> DType:
-    """Tensor cores need the weights rounded, which only a narrow result can hide."""
+def _for_tensor_cores(weights: Block, values: DType, result: DType) -> list[Block]:
+    """Blocks that add up to the weights. One 16-bit block would show in a narrow result; two do not."""
     if values == float32 or result.itemsize > 2:
-        return float32
-    return dtypes.float16 if values in dtypes.FLOAT8 else values
+        return [weights]
+    dtype, chip = dtypes.float16 if values in dtypes.FLOAT8 else values, weights.source.chip
+    coarse = convert.convert(weights, dtype, chip)
+    return [coarse, convert.convert(weights - convert.widen(coarse, chip), dtype, chip)]

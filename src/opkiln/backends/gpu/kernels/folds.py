@@ -115,11 +115,10 @@ def launch_fold(
     shape = store.result.shape
     results, count = dims.product(shape), dims.product(terms)
     if terms_are_dense:
-        width = _fitted(count, _BLOCK // 4)
-        block = block_length(results, _BLOCK // width), width
+        height = block_length(results, _BLOCK // _fitted(count, _BLOCK // 4))
     else:
         height = _fitted(results, _BLOCK // 16)
-        block = height, block_length(count, _BLOCK // height)
+    block = height, block_length(count, _BLOCK // height)
     rows = dims.ceildiv(results, block[0])
     parts = Parts.of(terms, block[1], rows) if may_cut else Parts(terms, block[1])
     totals, nothing = Totals(store, parts, function, dtype), identity(function, dtype)
