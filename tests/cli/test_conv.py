@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import opkiln.conv
-from opkiln.conv.driver import flags, memory
+from opkiln.conv import memory
+from opkiln.conv.driver import flags
 
 SMALL = ("-n", 2, "-c", 4, "-H", 9, "-W", 8, "-k", 6)
 HUGE = ("-n", 1024, "-c", 2048, "-H", 2048, "-W", 2048, "-k", 2048, "-y", 1, "-x", 1)

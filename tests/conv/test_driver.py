@@ -4,8 +4,8 @@ import pytest
 
 from harness import shared
 from opkiln import InputError, OpkilnError
-from opkiln.conv import Problem
-from opkiln.conv.driver import flags, memory
+from opkiln.conv import Problem, memory
+from opkiln.conv.driver import flags
 from opkiln.conv.driver.sources import read_file, read_source
 
 SMALL = "-n 2 -c 4 -H 9 -W 8 -k 6 -y 3 -x 2"

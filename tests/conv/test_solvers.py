@@ -91,6 +91,22 @@ def test_empty_tensors(direction, x_shape, w_shape):
     check_solvers(problem, *operands_for(problem, np.random.default_rng(0)))
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("space", "size", "stride"),
+    [((12, 8), (4, 2), (4, 2)), ((12, 9), (4, 2), (4, 2)), ((90, 50), (2, 3), (40, 41))],
+)
+def test_data_gradients_of_patches_and_of_long_strides(layout, space, size, stride):
+    shapes = [
+        (a, *rest, b) if layout == "NHWC" else (a, b, *rest)
+        for a, b, *rest in ((2, 6, *space), (4, 3, *size))
+    ]
+    problem = conv.Problem(
+        *shapes, "float8_e5m2", "backward_data", stride=stride, groups=2, layout=layout, out_dtype="float32"
+    )
+    check_solvers(problem, *operands_for(problem, np.random.default_rng(0)))
+
+
 @pytest.mark.parametrize("solver", ["direct", "implicit_gemm"])
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2fnuz", "float16"])
 def test_nan_reaches_just_the_results_that_see_it(solver, dtype):

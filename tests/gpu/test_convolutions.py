@@ -132,3 +132,15 @@ def test_float8_attention_is_one_kernel():
     arrays = [random_array(np.random.default_rng(seed), (2, 70, 32), "float8_e4m3fn") for seed in range(3)]
     assert_same(*(program(build, [None] * 3, name)(arrays)[0] for name in ("gpu", "reference")))
     assert [step.kernel.split()[0] for step in steps_of(build, *arrays, backend="gpu")] == ["attention"]
+
+
+@pytest.mark.parametrize("solver", ["direct", "implicit_gemm"])
+@pytest.mark.parametrize(("space", "stride"), [((12, 9), (4, 2)), ((50, 45), (40, 41))])
+def test_data_gradients_of_patches_and_of_long_strides(solver, space, stride):
+    problem = conv.Problem(
+        (1, 2, *space), (3, 2, 4, 2), "float8_e5m2", "backward_data", stride=stride, out_dtype="float32"
+    )
+    operands = operands_for(problem, np.random.default_rng(0))
+    np.testing.assert_array_equal(
+        conv.run(problem, *operands, backend="gpu", solver=solver), exact(problem, *operands)
+    )

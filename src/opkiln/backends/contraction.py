@@ -23,6 +23,7 @@ from opkiln.ops.linear import sum_type
 from opkiln.passes.matching import behind_views
 
 Product = ops.MatMul | ops.Conv | ops.ConvTranspose | ops.ConvFilterGradient
+_MAX_PHASES = 1024
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,11 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def has_fixed_phases(product: Product) -> bool:
-    """Whether it can be a `Contraction`: which taps reach which results must be the same in every call."""
-    return not isinstance(product, ops.ConvTranspose) or all(isinstance(cut, int) for cut in product.before)
+    """Whether it can be a `Contraction`, which takes a launch for each phase of a transposed convolution."""
+    if not isinstance(product, ops.ConvTranspose):
+        return True
+    phases = math.prod(stride for axis, stride in enumerate(product.strides) if not _tiles(product, axis))
+    return phases <= _MAX_PHASES and all(isinstance(cut, int) for cut in product.before)
 
 
 def contract(product: Product, left: Value, right: Value, direct: bool = False) -> Value:
@@ -207,37 +211,37 @@ def _pool(op: ops.Pool, image: Strided, shape: Shape) -> Nest:
 
 def _phases(op: ops.ConvTranspose, image: Strided, filters: Strided, shape: Shape) -> Iterator[Nest]:
     """Results a stride apart are reached by the same taps, so each such phase is a plain convolution."""
-    counts = [
-        int(min(dims.bounds(length)[1], stride))
-        for stride, length in zip(op.strides, shape[1:], strict=False)
+    along = [
+        list(_phases_along(op, axis, shape[1 + axis], filters.strides[axis])) for axis in range(len(op.size))
     ]
-    for phase in itertools.product(*map(range, counts)):
-        slides, first_taps = [], []
-        for axis, first in enumerate(phase):
-            stride, dilation, reach = (
-                op.strides[axis],
-                op.dilations[axis],
-                first + dims.example(op.before[axis]),
-            )
-            apart = stride // math.gcd(stride, dilation)
-            taps = [tap for tap in range(op.size[axis]) if (reach - tap * dilation) % stride == 0]
-            first_taps.append(taps[0] if taps else 0)
-            slides.append(
-                _Slide(
-                    Loop(
-                        Role.LEFT,
-                        dims.ceildiv(shape[1 + axis] - first, stride),
-                        result=Move(1 + axis, stride),
-                    ),
-                    1,
-                    Loop(Role.SUM, len(taps), right=filters.strides[axis] * apart),
-                    -apart * dilation // stride,
-                    (reach - first_taps[-1] * dilation) // stride,
-                )
-            )
-        yield _filtering(
-            slides, op.groups, image, filters.window((*first_taps, 0, 0), filters.shape), (0, *phase, 0)
-        )
+    for phase in itertools.product(*along):
+        slides, first_results, first_taps = zip(*phase, strict=True)
+        taps = filters.window((*first_taps, 0, 0), filters.shape)
+        yield _filtering(list(slides), op.groups, image, taps, (0, *first_results, 0))
+
+
+def _phases_along(
+    op: ops.ConvTranspose, axis: int, length: Dim, tap_stride: Dim
+) -> Iterator[tuple[_Slide, int, int]]:
+    """Each with its first result and its first tap."""
+    size, stride, dilation = op.size[axis], op.strides[axis], op.dilations[axis]
+    if _tiles(op, axis):  # the taps then just make more columns
+        tap = Loop(Role.RIGHT, size, right=tap_stride, result=Move(1 + axis))
+        yield _Slide(Loop(Role.LEFT, length // stride, result=Move(1 + axis, stride)), 1, tap, 0, 0), 0, 0
+        return
+    apart = stride // math.gcd(stride, dilation)
+    for first in range(int(min(dims.bounds(length)[1], stride))):
+        reach = first + dims.example(op.before[axis])
+        taps = [tap for tap in range(size) if (reach - tap * dilation) % stride == 0]
+        place = Loop(Role.LEFT, dims.ceildiv(length - first, stride), result=Move(1 + axis, stride))
+        tap, first_tap = Loop(Role.SUM, len(taps), right=tap_stride * apart), taps[0] if taps else 0
+        start = (reach - first_tap * dilation) // stride
+        yield _Slide(place, 1, tap, -apart * dilation // stride, start), first, first_tap
+
+
+def _tiles(op: ops.ConvTranspose, axis: int) -> bool:
+    """Whether the windows cover the result along this axis with no gap or overlap, as image patches do."""
+    return op.size[axis] == op.spans[axis] == op.strides[axis] and op.before[axis] == op.after[axis] == 0
 
 
 def _filtering(slides: list[_Slide], groups: int, image: Strided, filters: Strided, starts: Shape) -> Nest:

@@ -7,10 +7,10 @@ from typing import Any, Literal, TypedDict, Unpack
 import numpy as np
 
 from opkiln.backends.gpu.opening import open_device
+from opkiln.conv import memory
 from opkiln.conv.execution import Execution, Machine, execution
 from opkiln.conv.problem import Direction, Problem
 from opkiln.errors import InputError, ResourceError
-from opkiln.graph.evaluate import memory_limit
 from opkiln.session.devices import adopt, is_on_gpu, shared
 
 Rounding = Literal["nearest", "stochastic"]
@@ -212,5 +212,5 @@ def _checked_result(problem: Problem, out: Any, *operands: np.ndarray) -> np.nda
 
 
 def require_room(needed: int, what: str, advice: str = "") -> None:
-    if needed > memory_limit():
-        raise ResourceError(f"{what} needs {needed:,} bytes, and this machine has {memory_limit():,}{advice}")
+    if needed > memory.RESERVE and needed > (available := memory.available()):
+        raise ResourceError(f"{what} needs {needed:,} bytes, and {available:,} are available{advice}")

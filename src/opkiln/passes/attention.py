@@ -41,7 +41,7 @@ class Attention(Op):
 
 
 def recognise_attention(node: Node, uses: Uses, narrow: bool = False) -> Value | None:
-    """With `narrow`, in float16 and bfloat16 too. Their scores are then no longer rounded."""
+    """With `narrow`, in float16 and bfloat16 too. The back end must then round the scores at each step."""
     types = (dtypes.float32, dtypes.float16, dtypes.bfloat16) if narrow else (dtypes.float32,)
     if node.is_constant or not isinstance(node.op, ops.MatMul) or node.output.dtype not in types:
         return None
@@ -50,7 +50,9 @@ def recognise_attention(node: Node, uses: Uses, narrow: bool = False) -> Value |
     if softmax.op != ops.Softmax() or uses[weights] != 1 or not (found := _unwind(softmax.inputs[0], uses)):
         return None
     product, adjustments = found
-    (q, q_scale), (keys, k_scale) = (_unscaled(x, uses) for x in product.inputs)
+    (q, q_scale), (keys, k_scale) = (
+        _unscaled(x, uses) if x.dtype == dtypes.float32 else (x, 1) for x in product.inputs
+    )
     if keys.is_constant or v.is_constant or not q.rank == keys.rank == v.rank:
         return None  # stored operands are better packed once
     if q_scale * k_scale != 1:

@@ -1,6 +1,5 @@
 """ONNX Runtime's process-wide functions."""
 
-import itertools
 import logging
 import warnings
 from collections.abc import Sequence
@@ -45,20 +44,24 @@ def backend_for(providers: Sequence[Any] | None, provider_options: Sequence[Any]
     if providers and provider_options and len(providers) != len(provider_options):
         raise InputError("providers and provider_options must have the same length")
     usable = []
-    for provider, settings in itertools.zip_longest(
-        providers or (), provider_options if providers and provider_options else ()
-    ):
+    for index, provider in enumerate(providers or ()):
         name, *own = provider if isinstance(provider, tuple) and provider else (provider,)
         if not isinstance(name, str):
             raise InputError(f"a provider is a name or a (name, options) tuple, not {provider!r}")
-        if name == CPU_PROVIDER:
-            usable.append("cpu")
-        elif obstacle := why_no_gpu() if name in _GPU_PROVIDERS else "opkiln has no such back end":
+        if obstacle := _obstacle(name):
             warnings.warn(
                 f"the provider {name!r} is not available, and is passed over: {obstacle}", stacklevel=3
             )
         else:
-            if "device_id" in (settings := (own[0] if own else settings) or {}):
-                gpu_numbered(settings["device_id"])
-            usable.append("gpu")
-    return usable[0] if usable else "cpu"
+            usable.append((name, own[0] if own else provider_options and provider_options[index]))
+    if not usable or usable[0][0] == CPU_PROVIDER:
+        return "cpu"
+    if "device_id" in (settings := usable[0][1] or {}):
+        gpu_numbered(settings["device_id"])
+    return "gpu"
+
+
+def _obstacle(provider: str) -> str | None:
+    if provider in _GPU_PROVIDERS:
+        return why_no_gpu()
+    return None if provider == CPU_PROVIDER else "opkiln has no such back end"

@@ -8,7 +8,7 @@ from opkiln.backends.arithmetic import convert, formula
 from opkiln.backends.contraction import as_stored, before_widening, contract, has_fixed_phases
 from opkiln.backends.scheduling.dense import dense
 from opkiln.backends.solvers import Convolution, Solver, Windowed
-from opkiln.graph import Graph, Node, TensorType, Value, current, dtypes
+from opkiln.graph import DType, Graph, Node, TensorType, Value, current, dtypes
 from opkiln.graph.rewrite import Uses, rewrite
 from opkiln.passes.attention import Attention
 from opkiln.passes.decompose import computed_dims_as_int64, expand_composite, transposed_conv_as_conv
@@ -19,6 +19,7 @@ from opkiln.passes.simplify import simplify
 class StoredAttention(Attention):
     """Its operands are widened as they are read, and the result is not rounded."""
 
+    score_type: DType
     foldable = False
 
     def infer(self, q: Value, k: Value, v: Value, *operands: Value) -> TensorType:
@@ -54,7 +55,7 @@ def _legal_form(node: Node) -> Value | None:
         case Attention():
             stored = map(before_widening, node.inputs[:3])
             fused = current().apply(
-                StoredAttention(op.adjustments, op.zero_nan),
+                StoredAttention(op.adjustments, op.zero_nan, node.output.dtype),
                 *stored,
                 *node.inputs[3:],
             )

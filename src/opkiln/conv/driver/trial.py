@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import conv
-from opkiln.conv.driver import memory
+from opkiln.conv import memory
 from opkiln.conv.driver.cases import Case
 from opkiln.conv.driver.verification import mean_depth, verify
 from opkiln.conv.execution import Machine, execution

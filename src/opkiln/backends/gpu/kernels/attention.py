@@ -12,13 +12,13 @@ from opkiln.backends.arithmetic import convert
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.dots import LEAST_SIDE, dot, least_depth
 from opkiln.backends.gpu.launch import Launch
+from opkiln.backends.gpu.legalize import StoredAttention
 from opkiln.backends.gpu.source import Block, Source
 from opkiln.backends.gpu.tiles import Axis, Tile, block_length, starts, stretch_of
 from opkiln.backends.scheduling.buffers import Strided
 from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import DType, dims, dtypes
 from opkiln.graph.dtypes import float32
-from opkiln.passes.attention import Attention
 
 _QUERIES, _WIDEST_HEAD = 64, 128
 _KEY_BYTES = 128
@@ -27,7 +27,7 @@ _KEY_BYTES = 128
 def launch_attention(
     chip: Chip,
     store: FormulaStore,
-    op: Attention,
+    op: StoredAttention,
     q: Strided,
     k: Strided,
     v: Strided,
@@ -47,40 +47,77 @@ def launch_attention(
         number, down, across = s.program(grid)
         head, my_queries = Axis(batch, number), stretch_of((queries,), down * tall, (tall, 1), 0)
         my_columns = stretch_of((columns,), across * wide, (1, wide), 1)
-        top, weight = (s.variable(s.constant(first, float32, (tall, 1))) for first in (-np.inf, 0))
-        total = s.variable(s.constant(0, float32, (tall, wide)))
-        for start in s.range(s.dim(0), s.dim(keys), many):
-            some_keys = stretch_of((keys,), start, (1, many), 1)
-            scores = s.variable(s.constant(0, float32, (tall, many)))
-            for first in starts(s, depth, deep):
-                left = Tile(head, my_queries, stretch_of((depth,), first, (1, deep), 1)).load(q)
-                right = Tile(head, stretch_of((depth,), first, (deep, 1), 0), some_keys).load(k)
-                scores.value = dot(left.stretched((tall, deep)), right.stretched((deep, many)), scores.value)
-            tile = Tile(head, my_queries, some_keys)
-            adjusted = _adjusted(scores.value, op, (s.load(x, *tile.locate(x.strides)) for x in operands))
-            adjusted = Tile(some_keys).or_else(adjusted, -np.inf)
 
-            before = top.value
-            top.value = highest = before.max(adjusted.along("max", 1))
-            shift = highest.equals(-np.inf).select(0, highest)
-            weights, fading = _exp(adjusted - shift), _exp(before - shift)
-            weight.value = weight.value * fading + weights.along("sum", 1)
-            values = Tile(head, stretch_of((keys,), start, (many, 1), 0), my_columns).load(v)
-            summed = total.value * fading
-            for part in _for_tensor_cores(weights, v.dtype, store.result.dtype):
-                summed = dot(part, values.stretched((many, wide)), summed)
-            total.value = summed
-        is_zero = ~(weight.value > 0) if op.zero_nan else s.dim(keys).equals(0)
-        Tile(head, my_queries, my_columns).store(store, is_zero.select(0, total.value / weight.value))
+        def each_block_of_keys() -> Iterator[tuple[Block, Block]]:
+            """Its start, and its scores."""
+            for start in s.range(s.dim(0), s.dim(keys), many):
+                some_keys = stretch_of((keys,), start, (1, many), 1)
+                scores = s.variable(s.constant(0, float32, (tall, many)))
+                for first in starts(s, depth, deep):
+                    left = Tile(head, my_queries, stretch_of((depth,), first, (1, deep), 1)).load(q)
+                    right = Tile(head, stretch_of((depth,), first, (deep, 1), 0), some_keys).load(k)
+                    scores.value = dot(
+                        left.stretched((tall, deep)), right.stretched((deep, many)), scores.value
+                    )
+                tile = Tile(head, my_queries, some_keys)
+                adjusted = _adjusted(scores.value, op, (s.load(x, *tile.locate(x.strides)) for x in operands))
+                yield start, Tile(some_keys).or_else(adjusted, -np.inf)
+
+        def values(start: Block) -> Block:
+            return (
+                Tile(head, stretch_of((keys,), start, (many, 1), 0), my_columns)
+                .load(v)
+                .stretched((many, wide))
+            )
+
+        softmax, total = _RunningSoftmax(s, tall), s.variable(s.constant(0, float32, (tall, wide)))
+        if op.score_type == float32:
+            for start, scores in each_block_of_keys():
+                weights, fading = softmax.add(scores)
+                summed = total.value * fading
+                for part in _for_tensor_cores(weights, v.dtype, store.result.dtype):
+                    summed = dot(part, values(start), summed)
+                total.value = summed
+            result = total.value / softmax.sum.value
+        else:  # the model rounds its weights, so they must be final first
+            for _, scores in each_block_of_keys():
+                softmax.add(scores)
+            for start, scores in each_block_of_keys():
+                weights = convert.convert(softmax.final(scores), op.score_type, chip)
+                total.value = dot(weights, values(start), total.value)
+            result = total.value
+        is_zero = ~(softmax.sum.value > 0) if op.zero_nan else s.dim(keys).equals(0)
+        Tile(head, my_queries, my_columns).store(store, is_zero.select(0, result))
 
     return Launch("attention", chip, dims.product(grid), emit, store.faults)
 
 
-def _adjusted(scores: Block, op: Attention, operands: Iterator[Block]) -> Block:
+class _RunningSoftmax:
+    def __init__(self, s: Source, rows: int) -> None:
+        self._top, self.sum = (s.variable(s.constant(first, float32, (rows, 1))) for first in (-np.inf, 0))
+
+    def add(self, scores: Block) -> tuple[Block, Block]:
+        """Their weights, not yet divided by the sum, and the factor by which all earlier ones shrink."""
+        before = self._top.value
+        self._top.value = top = before.max(scores.along("max", 1))
+        shift = top.equals(-np.inf).select(0, top)
+        weights, fading = _exp(scores - shift), _exp(before - shift)
+        self.sum.value = self.sum.value * fading + weights.along("sum", 1)
+        return weights, fading
+
+    def final(self, scores: Block) -> Block:
+        return _exp(scores - self._top.value) * (1 / self.sum.value)
+
+
+def _adjusted(scores: Block, op: StoredAttention, operands: Iterator[Block]) -> Block:
+    def rounded(x: Block) -> Block:
+        return convert.as_factor(x, op.score_type, x.source.chip)
+
+    scores = rounded(scores)
     for adjustment in op.adjustments:
         operand = convert.widen(next(operands), scores.source.chip)
         if adjustment in ("mul", "add"):
-            scores = scores * operand if adjustment == "mul" else scores + operand
+            scores = rounded(scores * operand if adjustment == "mul" else scores + operand)
         else:
             other = convert.widen(next(operands), scores.source.chip)
             scores = operand.select(scores, other) if adjustment == "keep" else operand.select(other, scores)
