@@ -16,6 +16,7 @@ SHARED_BYTES = {"sm_90": 227 << 10, "gfx942": 64 << 10}
 def compiled(target, what):
     """In a process of its own, since Triton either compiles or interprets."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["AMDGCN_USE_BUFFER_OPS"] = "0"  # Triton 3.6 would import PyTorch, only to decide against them
     command = [sys.executable, Path(__file__).parents[1] / "gpu_templates.py", target, what]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr[-3000:]

@@ -50,6 +50,7 @@ def test_float8_goes_to_the_dot_as_it_is(direction, dtype, monkeypatch):
     """The interpreter's own float8 product is right for these numbers, though not for all."""
     device = open_device()
     if device.chip.vendor == "interpreter":
+        pytest.importorskip("triton", "3.9" if "fnuz" in str(dtype) else "3.6")
         monkeypatch.setattr(device, "chip", dataclasses.replace(device.chip, dot_types=dtypes.FLOAT8))
     problem = small_problem(direction, dtype, out_dtype="float32")
     operands = operands_for(problem, np.random.default_rng(0))

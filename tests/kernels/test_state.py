@@ -8,7 +8,7 @@ from opkiln.ops.state import replacing
 
 def test_state_is_updated_in_its_own_memory():
     state = np.ones((40, 40), np.float32)
-    (new,) = program(lambda x: replacing(x, x * 2 + 1), [state.shape])([state])
+    (new,) = program(lambda x: replacing(x, x * 2 + 1), [state.shape], "cpu")([state])
     assert new is state
     assert (new == 3).all()
 
