@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,43 +42,44 @@ def with_torch(x: np.ndarray, w: np.ndarray, threads: int) -> Call:
     return call
 
 
-def measure(prepare: Callable[..., Call], threads: int) -> list[tuple[float, np.ndarray]]:
-    """For each problem, the median seconds of a call, and the first image of the result."""
+class Measured(NamedTuple):
+    times: list[float]
+    first_image: np.ndarray
+
+
+def measure(prepare: Callable[..., Call], threads: int) -> list[Measured]:
     found = []
     for problem in PROBLEMS:
         call = prepare(*map(random_operand, problem.operand_shapes, problem.operand_types, (0, 1)), threads)
-        first_image, times = call()[0].astype(np.float32), []
+        found.append(Measured(times := [], call()[0].astype(np.float32)))
         while sum(times) < SECONDS or len(times) < 3:
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
-        found.append((statistics.median(times), first_image))
     return found
 
 
 def main(threads: int) -> None:
-    ours, theirs, peaks = [], [], []
+    ours, theirs, peak = [], [], 0.0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for _ in range(TURNS):
             ours.append(pool.submit(measure, with_opkiln, threads).result())
             theirs.append(pool.submit(measure, with_torch, threads).result())
             # A busy neighbour can only lower a reading, so the peak is the best of many.
-            peaks += [measure_ceilings(n).flops * threads / n for n in (1, threads) * 3]
-    print("| Image | GFLOP/s | Of FMA peak | PyTorch's GFLOP/s | Our speed | Equal results |")
-    print("|---|---:|---:|---:|---:|---:|")
+            peak = max(peak, *(measure_ceilings(n).flops * threads / n for n in (1, threads) * 3))
+    print("| Image | GFLOP/s | Of FMA peak | Best call | PyTorch's GFLOP/s | Our speed | Equal results |")
+    print("|---|---:|---:|---:|---:|---:|---:|")
     ratios = []
     for i, problem in enumerate(PROBLEMS):
-        mine, peer = (
-            problem.flops / statistics.median(turn[i][0] for turn in side) for side in (ours, theirs)
-        )
-        ratios.append(mine / peer)
+        mine, peer = ([problem.flops / t for turn in side for t in turn[i].times] for side in (ours, theirs))
+        speed, peer_speed = map(statistics.median, (mine, peer))
+        ratios.append(speed / peer_speed)
         print(
-            f"| {' x '.join(map(str, problem.x_shape))} | {mine / 1e9:.0f} | {mine / max(peaks):.0%} "
-            f"| {peer / 1e9:.0f} | {ratios[-1]:.2f}x | {np.mean(ours[0][i][1] == theirs[0][i][1]):.2%} |"
+            f"| {' x '.join(map(str, problem.x_shape))} | {speed / 1e9:.0f} | {speed / peak:.0%} "
+            f"| {max(mine) / peak:.0%} | {peer_speed / 1e9:.0f} | {ratios[-1]:.2f}x "
+            f"| {np.mean(ours[0][i].first_image == theirs[0][i].first_image):.2%} |"
         )
-    print(
-        f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x; FMA peak {max(peaks) / 1e9:.0f} GFLOP/s"
-    )
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x; FMA peak {peak / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

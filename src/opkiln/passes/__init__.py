@@ -1,6 +1,6 @@
 """Rewrites of the graph that keep its results: casts still round, and NaN and infinity still propagate."""
 
-from functools import partial
+from collections.abc import Sequence
 
 from opkiln.graph import Graph
 from opkiln.graph.guards import Guards
@@ -11,12 +11,18 @@ from opkiln.passes.normalization import recognise_normalization
 from opkiln.passes.quantized import float8_products, integer_products
 from opkiln.passes.simplify import simplify
 
+PASSES: list[Rule] = [
+    recognise_normalization,
+    float8_products,
+    recognise_attention,
+    sink_views,
+    integer_products,
+]
 
-def optimize(graph: Graph, everything: bool = True, narrow_attention: bool = False) -> Graph:
-    """The passes that every compiling back end runs. `graph` is used up."""
+
+def optimize(graph: Graph, everything: bool = True, first: Sequence[Rule] = ()) -> Graph:
+    """The passes that every compiling back end runs, after any of its own. `graph` is used up."""
     graph = rewrite(graph, simplify, Guards(graph.guards))
-    attention = partial(recognise_attention, narrow=narrow_attention)
-    rules: list[Rule] = [recognise_normalization, float8_products, attention, sink_views, integer_products]
-    for rule in rules if everything else ():
+    for rule in (*first, *PASSES) if everything else ():
         graph = rewrite(graph, rule)
     return graph

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import ops
-from opkiln.graph import Node, Op, TensorType, Value, current, dtypes
+from opkiln.graph import DType, Node, Op, TensorType, Value, current, dtypes
 from opkiln.graph.rewrite import Uses
 from opkiln.passes.matching import operands_of, with_number
 
@@ -40,9 +40,8 @@ class Attention(Op):
         return (np.where(np.isnan(weights), 0, weights) if self.zero_nan else weights) @ v
 
 
-def recognise_attention(node: Node, uses: Uses, narrow: bool = False) -> Value | None:
-    """With `narrow`, in float16 and bfloat16 too. The back end must then round the scores at each step."""
-    types = (dtypes.float32, dtypes.float16, dtypes.bfloat16) if narrow else (dtypes.float32,)
+def recognise_attention(node: Node, uses: Uses, types: tuple[DType, ...] = (dtypes.float32,)) -> Value | None:
+    """A back end that asks for narrower types must round as the model does."""
     if node.is_constant or not isinstance(node.op, ops.MatMul) or node.output.dtype not in types:
         return None
     weights, v = node.inputs

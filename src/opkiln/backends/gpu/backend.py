@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -34,10 +34,12 @@ from opkiln.backends.scheduling.steps import (
     WriteDims,
 )
 from opkiln.backends.solvers import Convolution, Solver
-from opkiln.graph import Graph, Value, dims
+from opkiln.graph import Graph, Value, dims, dtypes
 from opkiln.graph.evaluate import evaluate
 from opkiln.ops.views import numbers
+from opkiln.passes.attention import recognise_attention
 
+_NARROW_ATTENTION = partial(recognise_attention, types=(dtypes.float16, dtypes.bfloat16))
 _ALIGNMENT = 256
 _THIN_GROUP = 16
 """With fewer pairs of channels in a group, a tensor core's least tile is nearly all zeros."""
@@ -75,7 +77,7 @@ class GpuBackend(Backend):
 
     def _legal(self, graph: Graph) -> Graph:
         return legalize(
-            passes.optimize(graph, self.options.optimize, narrow_attention=True), self.choose_solver
+            passes.optimize(graph, self.options.optimize, [_NARROW_ATTENTION]), self.choose_solver
         )
 
 
