@@ -79,7 +79,7 @@ def test_onnx_runtimes_known_faults_are_found_and_then_skipped(cli):
     [
         (["absent"], "no file or folder absent"),
         (["suite/right/model.onnx"], "holds no test cases"),
-        (["--backend", "abacus"], "choose from cpu, reference, onnxruntime"),
+        (["--backend", "abacus"], "choose from cpu, reference, gpu, onnxruntime"),
         (["--backend", "json"], "not an onnx.backend"),
         (["--shard", "0/2"], "I from 1 to N"),
         (["--section", "webgl"], "--section needs"),

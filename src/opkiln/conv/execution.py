@@ -171,7 +171,15 @@ def _is_packed(x: np.ndarray) -> bool:
     return x.transpose(lowering.descending_strides(x)).flags.c_contiguous
 
 
+class _Outline(np.ndarray):
+    """An array with the strides of a dense one but none of its memory. Not even a debugger may read it."""
+
+    def __repr__(self) -> str:
+        return f"<outline {self.dtype}{list(self.shape)}>"
+
+    __str__ = __repr__
+
+
 def _outline(shape: Ints, dtype: np.dtype) -> np.ndarray:
-    """An array with the strides of a dense one but none of its memory. It must never be read."""
     strides = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return lowering.restrided(np.empty(1, dtype), shape, strides)
+    return lowering.restrided(np.empty(1, dtype), shape, strides).view(_Outline)

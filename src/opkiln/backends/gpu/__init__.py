@@ -2,8 +2,8 @@
 
     legalize   rewrites what has no kernel, and turns every product into a `Contraction`
     kernels    write Triton source for each group, through `source` and `tiles`
-    plan       runs the steps, replaying each run of launches as a CUDA graph
+    plan       joins the launches into `segments`, each replayed as a CUDA graph; `frame` is one call
     device     memory and launching: PyTorch's on a GPU, NumPy's under Triton's interpreter
 
-Only `compiler`, `interpreted` and `torch_device` import Triton or PyTorch.
+Triton and PyTorch are imported only once `opening` has chosen a device.
 """

@@ -22,7 +22,7 @@ from opkiln.graph.dims import Atom
 from opkiln.graph.evaluate import run_node
 
 if TYPE_CHECKING:
-    from opkiln.backends.gpu.backend import GpuPlan
+    from opkiln.backends.gpu.plan import GpuPlan
 
 
 class AwaitFaults(Step):
