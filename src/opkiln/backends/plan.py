@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.backends import tuning
+from opkiln.backends import costs, tuning
 from opkiln.backends.solvers import Convolution, Solver
 from opkiln.graph import Graph, Guard, GuardFailed, Node, dims
 from opkiln.graph.dims import Atom
+from opkiln.graph.evaluate import Evaluator
 from opkiln.graph.resident import Resident
 
 
@@ -28,6 +29,12 @@ class StepProfile:
     """The sizes of its operands and results."""
     host: bool
     """Whether it ran in NumPy and not in generated code."""
+
+
+def host_profile(node: Node, seconds: float, number: Evaluator) -> StepProfile:
+    """Of a node that ran in NumPy."""
+    work = number(costs.flops(node)), number(costs.traffic(node))
+    return StepProfile(node.op.name, node.sources, seconds, *work, host=True)
 
 
 class Plan(ABC):

@@ -145,6 +145,11 @@ class Problem:
         return getattr(self, f"{_TENSORS[self.direction][2]}_shape")
 
     @property
+    def operand_bytes(self) -> int:
+        operands = zip(self.operand_shapes, self.operand_types, strict=True)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in operands)
+
+    @property
     def result_bytes(self) -> int:
         return math.prod(self.result_shape) * self.out_dtype.itemsize
 

@@ -81,10 +81,9 @@ def find(
         if x.workspace is not None
     }
     if operands is None:
-        kinds = list(zip(problem.operand_shapes, problem.operand_types, strict=True))
-        needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
-        require_room(needed + problem.result_bytes * (out is None), "timing this convolution")
-        operands = random_operand(*kinds[0], seed=0), random_operand(*kinds[1], seed=1)
+        require_room(problem.operand_bytes + problem.result_bytes * (out is None), "timing this convolution")
+        first, second = map(random_operand, problem.operand_shapes, problem.operand_types, (0, 1))
+        operands = first, second
     call = partial(run, problem, *operands, backend=backend, threads=threads)
     out = call(out=out)
     timings = {conv.key: _race({name: partial(call, solver=name, out=out) for name in workspaces})}

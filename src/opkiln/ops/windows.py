@@ -87,6 +87,11 @@ class ConvTranspose(Window):
 
     groups: int
 
+    @property
+    def phase_taps(self) -> Ints:
+        """The size of the plain convolution that gives the results a stride apart."""
+        return tuple(-(-span // stride) for span, stride in zip(self.spans, self.strides, strict=True))
+
     def result_space(self, space: Shape) -> Shape:
         axes = zip(space, self.before, self.after, self.spans, self.strides, strict=True)
         return tuple(

@@ -31,7 +31,7 @@ def transposed_conv_as_conv(
     No multiplication is spent on the zeros that a stride would otherwise insert.
     """
     rank, (channels, outputs) = len(op.size), filters.shape[-2:]
-    taps = tuple(-(-span // stride) for span, stride in zip(op.spans, op.strides, strict=True))
+    taps = op.phase_taps
     for axis, (dilation, stride, count) in enumerate(zip(op.dilations, op.strides, taps, strict=True)):
         spread = ops.flatten(
             _resize_axis(ops.unsqueeze(filters, axis + 1), axis + 1, dilation), axis, axis + 2

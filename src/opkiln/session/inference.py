@@ -59,14 +59,15 @@ class InferenceSession:
         if not isinstance(options, SessionOptions):
             given = f"{type(options).__module__}.{type(options).__name__}"
             raise InputError(f"the options must be an opkiln.SessionOptions, not {given}")
-        chosen = backend_for(providers, provider_options)
+        provided = backend_for(providers, provider_options)
+        name = provided if backend == "cpu" else backend
         self._options = options.checked_copy()
-        compiler = make_backend(chosen if backend == "cpu" else backend, self._options)
+        compiler = make_backend(name, self._options)
         self._model = frontends.load(path_or_bytes if model is None else model)
         self._model.require_supported()
         self._signature = Signature.of(self._model, self._options.free_dimensions)
         self._state = State(self._model)
-        self._use(chosen if backend == "cpu" else backend, compiler)
+        self._use(name, compiler)
 
     def _use(self, name: str, backend: Backend) -> None:
         self._backend_name, self._is_gpu = name, backend.is_gpu

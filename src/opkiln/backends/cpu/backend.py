@@ -9,7 +9,6 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from opkiln import passes
-from opkiln.backends import costs
 from opkiln.backends.constants import ConstantStore, Recipe
 from opkiln.backends.cpu.assemble import assemble
 from opkiln.backends.cpu.codegen.jit import jit_for
@@ -105,16 +104,9 @@ class CpuPlan(Plan):
         profile = []
         for instruction, stop in self._bytecode.stops.items():
             if isinstance(step := stop.reason, Launch):
-                seconds = float(nanoseconds[instruction]) / 1e9 / runs
-                profile.append(
-                    StepProfile(
-                        step.label, step.sources, seconds, number(step.flops), number(step.bytes), False
-                    )
-                )
+                profile.append(step.profile(float(nanoseconds[instruction]) / 1e9 / runs, number))
             elif isinstance(step, HostCall):
-                node, seconds = step.node, frame.host_seconds.get(step, 0) / runs
-                work = number(costs.flops(node)), number(costs.traffic(node))
-                profile.append(StepProfile(node.op.name, node.sources, seconds, *work, True))
+                profile.append(step.profile(frame.host_seconds.get(step, 0) / runs, number))
         return profile
 
     def _new_frame(self) -> Frame:

@@ -61,10 +61,8 @@ class CpuKernels:
         else:
             launches = [_launch_anchor(anchor, store, tensors)]
         for launch in launches:
-            launch.label, launch.is_local = (
-                launch.kernel.name,
-                isinstance(launch.kernel, elementwise.Elementwise) and store.is_local,
-            )
+            launch.label = launch.kernel.name
+            launch.is_local = isinstance(launch.kernel, elementwise.Elementwise) and store.is_local
             if launch.scratch is not None:
                 each = (launch.scratch // (2 * CACHE_LINE) + 1) * 2 * CACHE_LINE
                 scratch = Buffer(

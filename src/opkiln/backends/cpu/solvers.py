@@ -86,14 +86,8 @@ class Depthwise(CpuSolver):
             return _NO_FILTER_GRADIENT
         if op.groups == 1 or conv.group_channels != 1:
             return "it takes only several groups that each read one channel"
-        taps = op.size
-        if isinstance(op, ops.ConvTranspose):
-            taps = tuple(-(-span // stride) for span, stride in zip(op.spans, op.strides, strict=True))
-        return (
-            f"the filter has over {channelwise.MAX_TAPS} taps"
-            if math.prod(taps) > channelwise.MAX_TAPS
-            else None
-        )
+        taps = math.prod(op.phase_taps if isinstance(op, ops.ConvTranspose) else op.size)
+        return f"the filter has over {channelwise.MAX_TAPS} taps" if taps > channelwise.MAX_TAPS else None
 
     def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
         return products.conv(op, image, filters, target, depthwise=True)

@@ -15,7 +15,16 @@ from opkiln.backends.gpu.device import Device, DeviceTensor, Memory
 from opkiln.backends.gpu.segments import Segment
 from opkiln.backends.plan import bind_inputs
 from opkiln.backends.scheduling.buffers import Buffer, Home, Strided
-from opkiln.backends.scheduling.steps import Check, HostCall, LoopEnd, LoopStart, ReadDims, Stage, Step
+from opkiln.backends.scheduling.steps import (
+    Check,
+    HostCall,
+    KernelStep,
+    LoopEnd,
+    LoopStart,
+    ReadDims,
+    Stage,
+    Step,
+)
 from opkiln.errors import InputError, ResourceError
 from opkiln.graph import Dim, GuardFailed, dims, interrupts
 from opkiln.graph.dims import Atom
@@ -23,6 +32,8 @@ from opkiln.graph.evaluate import run_node
 
 if TYPE_CHECKING:
     from opkiln.backends.gpu.plan import GpuPlan
+
+Timings = dict[KernelStep | HostCall, float]
 
 
 class AwaitFaults(Step):
@@ -40,9 +51,7 @@ class Workspace:
 
 
 class Frame:
-    def __init__(
-        self, plan: GpuPlan, device: Device, workspace: Workspace, seconds: dict[Step, float] | None
-    ) -> None:
+    def __init__(self, plan: GpuPlan, device: Device, workspace: Workspace, seconds: Timings | None) -> None:
         """`seconds` is filled in while profiling."""
         self._plan, self._device, self._workspace, self._seconds = plan, device, workspace, seconds
         self.symbols: dict[Atom, int] = {}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opkiln.backends import costs
 from opkiln.backends.constants import Recipe
 from opkiln.backends.gpu.device import DeviceTensor
-from opkiln.backends.gpu.frame import AwaitFaults, Frame, Workspace
+from opkiln.backends.gpu.frame import AwaitFaults, Frame, Timings, Workspace
 from opkiln.backends.gpu.kernels.elementwise import launch_write_dims
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.segments import Segment
@@ -22,7 +22,6 @@ from opkiln.backends.scheduling.schedule import schedule
 from opkiln.backends.scheduling.steps import (
     Check,
     Fault,
-    HostCall,
     LoopEnd,
     LoopStart,
     Stage,
@@ -77,23 +76,12 @@ class GpuPlan(Plan):
         return self._run(arguments, None)[0]
 
     def profile(self, arguments: Sequence[Any], runs: int) -> list[StepProfile]:
-        seconds: dict[Step, float] = {}
+        seconds: Timings = {}
         _, frame = self._run(arguments, None)  # compiles
         for _ in range(runs):
             self._run(arguments, seconds)
-        profile = []
-        for step, total in seconds.items():
-            if isinstance(step, Launch):
-                work = frame.number(step.flops), frame.number(step.bytes)
-                profile.append(StepProfile(step.label, step.sources, total / runs, *work, False))
-            elif isinstance(step, HostCall):
-                work = frame.number(costs.flops(step.node)), frame.number(costs.traffic(step.node))
-                profile.append(
-                    StepProfile(
-                        f"{step.node.op.name} on the CPU", step.node.sources, total / runs, *work, True
-                    )
-                )
-        return profile
+        steps = (step.profile(total / runs, frame.number) for step, total in seconds.items())
+        return [replace(x, kernel=f"{x.kernel} on the CPU") if x.host else x for x in steps]
 
     def constant(self, array: np.ndarray) -> DeviceTensor:
         """On the device, where all plans of the session share it."""
@@ -104,7 +92,7 @@ class GpuPlan(Plan):
             )
         return self._uploaded[key]
 
-    def _run(self, arguments: Sequence[Any], seconds: dict[Step, float] | None) -> tuple[list[Any], Frame]:
+    def _run(self, arguments: Sequence[Any], seconds: Timings | None) -> tuple[list[Any], Frame]:
         device, idle = self._backend.device, self._backend.idle_workspaces
         try:
             workspace = idle.pop()

@@ -8,9 +8,16 @@ from typing import Any
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends import costs
 from opkiln.backends.constants import ConstantStore, Recipe
-from opkiln.backends.plan import Backend, BackendOptions, Plan, StepProfile, bind_inputs, place_guards
+from opkiln.backends.plan import (
+    Backend,
+    BackendOptions,
+    Plan,
+    StepProfile,
+    bind_inputs,
+    host_profile,
+    place_guards,
+)
 from opkiln.backends.solvers import Solver
 from opkiln.graph import Graph, GuardFailed, Node, Value, dims
 from opkiln.graph.evaluate import Evaluator, run_node
@@ -51,8 +58,7 @@ class ReferencePlan(Plan):
 
         def observe(node: Node, seconds: float, dim_value: Evaluator) -> None:
             seconds = seconds / runs + (steps[node].seconds if node in steps else 0)
-            work = dim_value(costs.flops(node)), dim_value(costs.traffic(node))
-            steps[node] = StepProfile(node.op.name, node.sources, seconds, *work, host=True)
+            steps[node] = host_profile(node, seconds, dim_value)
 
         for _ in range(runs):
             self._run(arguments, observe)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from opkiln.backends.plan import StepProfile, host_profile
 from opkiln.backends.scheduling.buffers import Buffer, Strided
 from opkiln.graph import Dim, Guard, Node, Shape
 from opkiln.graph.dims import Symbol
+from opkiln.graph.evaluate import Evaluator
 
 Fault = tuple[str, str | None]
 """The message of a check in a kernel, and the model's node to blame."""
@@ -42,6 +44,9 @@ class KernelStep(Step):
     def sources(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(source for node in self.nodes for source in node.sources))
 
+    def profile(self, seconds: float, number: Evaluator) -> StepProfile:
+        return StepProfile(self.label, self.sources, seconds, number(self.flops), number(self.bytes), False)
+
 
 @dataclass(eq=False)
 class HostCall(Step):
@@ -54,6 +59,9 @@ class HostCall(Step):
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return self.node.op.binds
+
+    def profile(self, seconds: float, number: Evaluator) -> StepProfile:
+        return host_profile(self.node, seconds, number)
 
     def tensors(self) -> Iterator[Strided]:
         yield from self.inputs

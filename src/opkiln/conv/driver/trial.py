@@ -49,8 +49,7 @@ class Outcome:
 def admit(case: Case) -> None:
     """Raises if the case does not fit in memory, or asks for a solver that does not apply."""
     problem = case.problem
-    operands = zip(problem.operand_shapes, problem.operand_types, strict=True)
-    tensors = problem.result_bytes + sum(math.prod(shape) * dtype.itemsize for shape, dtype in operands)
+    tensors = problem.operand_bytes + problem.result_bytes
     memory.require(tensors)
     workspaces = [execution(problem, Machine(case.backend, case.threads), case.solver).workspace()]
     if case.search:
