@@ -77,8 +77,9 @@ class Scope:
             schemas.check_node(schema, node, inputs)
         try:
             return found(inputs, node.attributes, context)
-        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            # An attribute of the wrong type or length, or an input of an impossible rank.
+        except (ValueError, LookupError, ArithmeticError) as error:
+            # An attribute of the wrong length, or an input of an impossible rank. Types were checked
+            # above, so a TypeError or an AttributeError is a bug of ours, and must show as one.
             raise ModelError(f"the inputs or attributes are not valid ({error})") from error
 
 
