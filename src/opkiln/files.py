@@ -1,10 +1,21 @@
-"""Writing files so that nothing is lost."""
+"""Writing files so that nothing is lost and nothing is left behind, even by a process that is killed.
 
-import shutil
-import tempfile
+New contents go to a *staged* file in the same folder, which then takes the place of the old one. On Linux
+that file has no name until it is whole, so it vanishes with its writer. While it has a name its writer holds
+a lock on it, so a later writer can tell the abandoned ones and remove them.
+"""
+
+import fcntl
+import os
+import stat
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from opkiln.errors import InputError
+
+_STAGED_PREFIX, _STAGED_SUFFIX = ".opkiln-", ".part"
+_OPEN_FILES = Path("/proc/self/fd")
 
 
 def check_writable(path: Path) -> None:
@@ -20,10 +31,73 @@ def write_whole(path: Path, data: bytes) -> None:
     if path.exists() and not path.is_file():
         path.write_bytes(data)
         return
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".opkiln-") as staging:
-        staged = Path(staging, path.name)
-        staged.write_bytes(data)
-        if path.exists():
-            shutil.copymode(path, staged)
-        staged.replace(path)
+    target = path.resolve()
+    staged = target.with_name(f"{_STAGED_PREFIX}{os.urandom(8).hex()}{_STAGED_SUFFIX}")
+    try:
+        if unnamed := _open_unnamed(target.parent):
+            with unnamed:
+                _fill(unnamed, data, target)
+                try:
+                    _give_name(unnamed, target)
+                except FileExistsError:  # only a file with a name can replace another
+                    _give_name(unnamed, staged)
+                    staged.replace(target)
+                    _remove_abandoned(target.parent)
+        else:
+            _remove_abandoned(target.parent)  # first, since they may be what fills the disk
+            with _open_named(staged) as named:
+                _fill(named, data, target)
+                staged.replace(target)
+    except OSError as error:  # the user knows nothing of the staged file
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        with suppress(OSError):
+            staged.unlink()
+
+
+def _open_unnamed(folder: Path) -> BinaryIO | None:
+    """A locked file without a name, or None where the system or the file system has no such thing."""
+    if not hasattr(os, "O_TMPFILE") or not _OPEN_FILES.is_dir():
+        return None
+    try:
+        descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except OSError:
+        return None
+    return _locked(os.fdopen(descriptor, "wb"))
+
+
+def _open_named(staged: Path) -> BinaryIO:
+    while True:
+        file = _locked(staged.open("xb"))
+        if staged.exists():
+            return file
+        file.close()  # another writer took it for abandoned, just before it was locked
+
+
+def _locked(file: BinaryIO) -> BinaryIO:
+    with suppress(OSError):  # where there are no locks, no file is taken for abandoned either
+        fcntl.flock(file, fcntl.LOCK_EX)
+    return file
+
+
+def _fill(file: BinaryIO, data: bytes, target: Path) -> None:
+    replaces = target.exists()
+    if replaces:
+        os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+    file.write(data)
+    file.flush()
+    if replaces:  # the old contents are given up only once the new ones are on the disk
+        os.fsync(file.fileno())
+
+
+def _give_name(file: BinaryIO, path: Path) -> None:
+    # Without a `src_dir_fd`, Python calls link(2), which does not follow the link in /proc.
+    os.link(_OPEN_FILES / str(file.fileno()), path, src_dir_fd=file.fileno())
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A staged file that can be locked has no writer any more."""
+    for staged in folder.glob(f"{_STAGED_PREFIX}*{_STAGED_SUFFIX}"):
+        with suppress(OSError), staged.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            staged.unlink()
