@@ -1,6 +1,7 @@
 """The `opkiln` command: one module a subcommand, gathered here."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -45,9 +46,15 @@ def top_level(
     """Compile neural networks to machine code and run them."""
 
 
+def _format_warning(message: Warning | str, *place: object, **named: object) -> str:
+    """Without the line of our source that warns, which tells a user nothing."""
+    return f"warning: {message}\n"
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # Names come from files, and may hold characters that the locale lacks.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.formatwarning = _format_warning
     try:
         app(arguments, prog_name="opkiln")
     except (opkiln.OpkilnError, OSError, MemoryError) as error:

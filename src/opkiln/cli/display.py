@@ -23,6 +23,10 @@ def print_error(message: str) -> None:
     console(stderr=True).print(Text.assemble(("error: ", "bold red"), message), soft_wrap=True)
 
 
+def print_warning(message: str) -> None:
+    console(stderr=True).print(Text.assemble(("warning: ", "bold yellow"), message), soft_wrap=True)
+
+
 def print_line(text: str, style: str | None = None) -> None:
     console().print(text, style=style, soft_wrap=True)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from opkiln.cli.inputs.deep_pictures import DeepPicture, deep_picture
 from opkiln.cli.inputs.slots import Dim, Slot
 from opkiln.cli.quantization import Quantization
 from opkiln.errors import InputError
@@ -66,7 +67,7 @@ class ImageOptions:
 
 
 def read_image(path: Path, slot: Slot, options: ImageOptions) -> np.ndarray:
-    image = _open_upright(path)
+    image, deep = _open_upright(path)
     dims = _name_axes(slot, options.layout)
     if dims is None or slot.dtype is None or slot.dtype.kind in "bOSU":
         raise InputError(
@@ -76,7 +77,11 @@ def read_image(path: Path, slot: Slot, options: ImageOptions) -> np.ndarray:
     mode = MODE_BY_CHANNELS.get(dims.get("c", 1), "RGB")
     size = _size_or(dims["w"], image.width), _size_or(dims["h"], image.height)
     fit = ImageOps.fit if options.resize is Resize.CROP else Image.Image.resize
-    pixels = np.atleast_3d(np.asarray(fit(image.convert(mode), size, Image.Resampling.BILINEAR)))
+    if deep:
+        grey = Image.fromarray(_deep_pixels(deep, slot, slot.dtype, options).astype(np.float32))
+        pixels = _with_channels(np.asarray(fit(grey, size, Image.Resampling.BILINEAR)), mode)
+    else:
+        pixels = np.atleast_3d(np.asarray(fit(image.convert(mode), size, Image.Resampling.BILINEAR)))
     values = _to_values(pixels, slot, slot.dtype, options)
     if options.bgr and mode != "L":
         values[..., :3] = values[..., 2::-1]
@@ -87,18 +92,28 @@ def read_image(path: Path, slot: Slot, options: ImageOptions) -> np.ndarray:
     return np.ascontiguousarray(arranged[(0,) * len(lacking)])
 
 
-def _open_upright(path: Path) -> Image.Image:
+def _open_upright(path: Path) -> tuple[Image.Image, DeepPicture | None]:
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
+            return image, deep_picture(path, stored, image)
     except UnidentifiedImageError:
         raise InputError(f"cannot read {path}: expected a picture, or a .npy, .npz or .pb file") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read {path} as a picture: {error}") from error
-    if image.mode.startswith("I;16"):
-        # Pillow would clip 16-bit grey to 255 instead of scaling it.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
+
+
+def _deep_pixels(picture: DeepPicture, slot: Slot, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
+    """An input of 16-bit integers is as deep as the picture, and gets its samples."""
+    is_deep_input = dtype in (np.uint16, np.int16) and slot.name not in options.quantized
+    if is_deep_input and picture.samples.dtype.kind != "f":
+        return picture.samples_for(dtype)
+    return picture.pixels(has_own_scale=options.scale is not None)
+
+
+def _with_channels(grey: np.ndarray, mode: str) -> np.ndarray:
+    opaque = np.full_like(grey, 255)
+    return np.dstack([opaque if channel == "A" else grey for channel in mode]).astype(np.float64)
 
 
 def _name_axes(slot: Slot, layout: Layout | None) -> dict[str, Dim] | None:
@@ -132,7 +147,7 @@ def _to_values(pixels: np.ndarray, slot: Slot, dtype: np.dtype, options: ImageOp
         if options.normalizes:
             raise InputError(f"input {slot} takes whole pixels, so it cannot be normalised")
         zero_point = -128 if dtype == np.int8 else 0
-        return (pixels.astype(np.int16) + zero_point).astype(dtype)
+        return (pixels.astype(np.float64).round() + zero_point).astype(dtype)
     scale, mean, std = PRESETS[options.normalization or Normalization.UNIT]
     means = _per_channel("mean", options.mean or mean, pixels.shape[-1])
     deviations = _per_channel("std", options.std or std, pixels.shape[-1])
