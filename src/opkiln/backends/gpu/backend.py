@@ -1,19 +1,16 @@
 """Compiling a graph for a GPU."""
 
-import weakref
 from functools import partial
 from types import MappingProxyType
 
 import numpy as np
 
 from opkiln import passes
-from opkiln.backends.constants import ConstantStore
 from opkiln.backends.gpu.device import DeviceTensor
-from opkiln.backends.gpu.frame import Workspace
 from opkiln.backends.gpu.groups import GpuKernels
 from opkiln.backends.gpu.legalize import legalize
 from opkiln.backends.gpu.opening import open_device
-from opkiln.backends.gpu.plan import GpuPlan
+from opkiln.backends.gpu.plan import GpuPlan, SessionMemory
 from opkiln.backends.plan import Backend, BackendOptions, Plan
 from opkiln.backends.scheduling.arena import arena_bytes
 from opkiln.backends.scheduling.schedule import schedule
@@ -35,13 +32,10 @@ class GpuBackend(Backend):
         super().__init__(options)
         self.device = open_device()
         self.kernels = GpuKernels(self.device.chip)
-        self.constants = ConstantStore()
-        self.uploaded = weakref.WeakValueDictionary[int, DeviceTensor]()
-        """By the `id` of a constant's array. A plan that holds the tensor holds the array too."""
-        self.idle_workspaces: list[Workspace] = []
+        self._memory = SessionMemory(self.device)
 
     def compile(self, graph: Graph) -> Plan:
-        return GpuPlan(self._legal(graph), self)
+        return GpuPlan(self._legal(graph), self.kernels, self._memory)
 
     def workspace(self, graph: Graph) -> int:
         return arena_bytes(schedule(self._legal(graph), self.kernels, evaluate).steps)

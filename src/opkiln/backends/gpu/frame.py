@@ -1,18 +1,17 @@
 """One call of a plan: where its tensors are, and what Python does between the runs of launches."""
 
-from __future__ import annotations
-
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opkiln.backends.arithmetic import convert
 from opkiln.backends.gpu.device import Device, DeviceTensor, Memory
 from opkiln.backends.gpu.segments import Segment
+from opkiln.backends.gpu.steps import AwaitFaults, GpuSchedule
 from opkiln.backends.plan import bind_inputs
 from opkiln.backends.scheduling.buffers import Buffer, Home, Strided
 from opkiln.backends.scheduling.steps import (
@@ -30,14 +29,7 @@ from opkiln.graph import Dim, GuardFailed, dims, interrupts
 from opkiln.graph.dims import Atom
 from opkiln.graph.evaluate import run_node
 
-if TYPE_CHECKING:
-    from opkiln.backends.gpu.plan import GpuPlan
-
 Timings = dict[KernelStep | HostCall, float]
-
-
-class AwaitFaults(Step):
-    """Waits for the kernels so far, and raises what any has reported."""
 
 
 @dataclass
@@ -51,9 +43,17 @@ class Workspace:
 
 
 class Frame:
-    def __init__(self, plan: GpuPlan, device: Device, workspace: Workspace, seconds: Timings | None) -> None:
-        """`seconds` is filled in while profiling."""
-        self._plan, self._device, self._workspace, self._seconds = plan, device, workspace, seconds
+    def __init__(
+        self,
+        schedule: GpuSchedule,
+        constant: Callable[[np.ndarray], DeviceTensor],
+        device: Device,
+        workspace: Workspace,
+        seconds: Timings | None,
+    ) -> None:
+        """`constant` gives an array's copy on the device. `seconds` is filled in while profiling."""
+        self._schedule, self._constant = schedule, constant
+        self._device, self._workspace, self._seconds = device, workspace, seconds
         self.symbols: dict[Atom, int] = {}
         self._on_host: dict[Buffer, Any] = {}
         self._on_device: dict[Buffer, DeviceTensor] = {}
@@ -62,21 +62,21 @@ class Frame:
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         """The results stay on the device if any argument is there."""
-        plan = self._plan
-        self.symbols.update(bind_inputs(plan.graph, arguments))
-        for buffer, x in zip(plan.inputs, arguments, strict=True):
+        schedule = self._schedule
+        self.symbols.update(bind_inputs(schedule.graph, arguments))
+        for buffer, x in zip(schedule.inputs, arguments, strict=True):
             (self._on_device if isinstance(x, DeviceTensor) else self._on_host)[buffer] = x
         stays, index = bool(self._on_device), 0
         try:
-            while index < len(plan.steps):
-                index = self._step(plan.steps[index], index)
+            while index < len(schedule.steps):
+                index = self._step(schedule.steps[index], index)
             self._await_faults()
         except GuardFailed:
             self._await_faults()  # a fault may be what made the data misfit
             raise
         finally:
             self._device.wait()
-        return [self._output(buffer, stays) for buffer in plan.outputs]
+        return [self._output(buffer, stays) for buffer in schedule.outputs]
 
     def number(self, dim: Dim) -> int:
         return dim if isinstance(dim, int) else dims.example(dims.Substitution(self.symbols)(dim))
@@ -115,10 +115,10 @@ class Frame:
                 self.symbols.update(zip(symbols, self._fetch(source).ravel().tolist(), strict=True))
             case LoopStart():
                 self.symbols[step.counter] = 0
-                return index + 1 if self._goes_on(step) else self._plan.partners[index] + 1
+                return index + 1 if self._goes_on(step) else self._schedule.partners[index] + 1
             case LoopEnd():
                 interrupts.poll()
-                start = self._plan.steps[top := self._plan.partners[index]]
+                start = self._schedule.steps[top := self._schedule.partners[index]]
                 assert isinstance(start, LoopStart)
                 self.symbols[start.counter] += 1
                 return top + 1 if self._goes_on(start) else index + 1
@@ -142,11 +142,11 @@ class Frame:
         self._unchecked, (fault, value) = False, self._workspace.status.numpy()
         if fault:
             self._workspace.status.assign(np.zeros(2, np.int64))
-            message, source = self._plan.faults[fault - 1]
+            message, source = self._schedule.faults[fault - 1]
             raise InputError(message.replace("{}", str(value))).at(source)
 
     def _allocate(self, stage: Stage) -> None:
-        layout, arenas = self._plan.layouts[stage], self._workspace.arenas
+        layout, arenas = self._schedule.layouts[stage], self._workspace.arenas
         sizes, number = tuple(self.symbols[symbol] for symbol in layout.symbols), len(self._stages)
         size, offsets, shapes = layout.for_sizes(sizes)
         try:
@@ -164,10 +164,10 @@ class Frame:
         if buffer.home is Home.ARENA:
             return next((memory, offsets[buffer]) for memory, _, offsets in self._stages if buffer in offsets)
         if buffer.home is Home.CONSTANT:
-            return self._plan.constant(buffer.array).memory, 0
+            return self._constant(buffer.array).memory, 0
         buffer = buffer.predecessor or buffer
         if buffer not in self._on_device:
-            x, is_read = self._on_host[buffer], buffer in self._plan.touched
+            x, is_read = self._on_host[buffer], buffer in self._schedule.touched
             self._on_device[buffer] = (
                 self._device.upload(x) if is_read else self._device.empty(x.shape, x.dtype)
             )

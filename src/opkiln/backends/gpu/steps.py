@@ -1,0 +1,77 @@
+"""What every call of a plan goes through: its steps, with neighbouring launches joined into segments."""
+
+from functools import lru_cache
+
+from opkiln.backends.gpu.chip import Chip
+from opkiln.backends.gpu.kernels.elementwise import launch_write_dims
+from opkiln.backends.gpu.launch import Launch
+from opkiln.backends.gpu.segments import Segment
+from opkiln.backends.scheduling.arena import add_stages
+from opkiln.backends.scheduling.buffers import Buffer, Home
+from opkiln.backends.scheduling.schedule import Schedule
+from opkiln.backends.scheduling.steps import Check, Fault, LoopEnd, LoopStart, Stage, Step, WriteDims
+from opkiln.graph import Graph, dims
+from opkiln.ops.views import numbers
+
+_ALIGNMENT = 256
+
+
+class AwaitFaults(Step):
+    """Waits for the kernels so far, and raises what any has reported."""
+
+
+class Layout:
+    """Where a stage's buffers lie, and the shapes of its results."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        buffers = [*stage.results, *(buffer for region in stage.regions for buffer in region)]
+        self.symbols = list({symbol for x in buffers for dim in x.type.shape for symbol in dims.symbols(dim)})
+        self.for_sizes = lru_cache(64)(self._compute)
+
+    def _compute(
+        self, sizes: tuple[int, ...]
+    ) -> tuple[int, dict[Buffer, int], dict[Buffer, tuple[int, ...]]]:
+        number = dims.Substitution(dict(zip(self.symbols, sizes, strict=True)))
+        end, offsets = 0, dict[Buffer, int]()
+        for region in self._stage.regions:
+            offsets |= dict.fromkeys(region, end)
+            end += (max(dims.example(number(x.bytes)) for x in region) // _ALIGNMENT + 1) * _ALIGNMENT
+        return end, offsets, {x: numbers(map(number, x.type.shape)) for x in self._stage.results}
+
+
+class GpuSchedule:
+    def __init__(self, graph: Graph, scheduled: Schedule, chip: Chip) -> None:
+        self.graph, self.inputs, self.outputs = graph, scheduled.inputs, scheduled.outputs
+        self.touched = {x.buffer for step in scheduled.steps for x in step.tensors()}
+        self.steps: list[Step] = []
+        self.faults: list[Fault] = []
+        self.partners: dict[int, int] = {}
+        """For each end of a loop, the index of the other."""
+        self._gather(add_stages(scheduled.steps), chip)
+        self.layouts = {step: Layout(step) for step in self.steps if isinstance(step, Stage)}
+
+    def _gather(self, steps: list[Step], chip: Chip) -> None:
+        """Joins neighbouring launches into segments."""
+        open_loops: list[int] = []
+        may_have_failed = False
+        for step in steps:
+            if isinstance(step, WriteDims):
+                step = launch_write_dims(chip, step)
+            if isinstance(step, Launch):
+                # A call that fails on its data must leave the state that it updates in place as it was.
+                if may_have_failed and any(x.buffer.home is Home.SUCCESSOR for x in step.tensors()):
+                    self.steps.append(AwaitFaults())
+                    may_have_failed = False
+                if not (self.steps and isinstance(segment := self.steps[-1], Segment)):
+                    self.steps.append(segment := Segment(repeats=not open_loops))
+                segment.launches[step] = len(self.faults) + 1
+                self.faults += step.faults
+                may_have_failed |= bool(step.faults)
+            elif not isinstance(step, Check) or step.guards:
+                if isinstance(step, LoopStart):
+                    open_loops.append(len(self.steps))
+                elif isinstance(step, LoopEnd):
+                    start = open_loops.pop()
+                    self.partners |= {start: len(self.steps), len(self.steps): start}
+                self.steps.append(step)
