@@ -10,6 +10,7 @@ import torch
 import triton
 
 from opkiln.backends.gpu import compiler
+from opkiln.backends.gpu.capture import capture
 from opkiln.backends.gpu.chip import chip_for
 from opkiln.backends.gpu.device import Call, Device, DeviceTensor, Memory
 from opkiln.errors import InputError, ResourceError
@@ -63,16 +64,13 @@ class TorchDevice(Device):
 
     @torch.inference_mode(False)
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+        def launch_all() -> None:
+            for call in calls:
+                self.launch(call)
+
         # `torch.cuda.graph` would empty the allocator's cache, and so change the addresses of the next call.
-        graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.number), torch.cuda.stream(torch.cuda.Stream(self._place)):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                for call in calls:
-                    self.launch(call)
-            finally:
-                graph.capture_end()
-        return graph.replay
+            return capture(torch.cuda.CUDAGraph, launch_all)
 
     def time(self, call: Call) -> float:
         replay, stream = self.record([call]), torch.cuda.current_stream(self._place)
