@@ -34,7 +34,7 @@ conformance: $(VENV)/.has-runtime
 # On a GPU if PyTorch is installed and finds one, and otherwise under Triton's interpreter.
 gpu: $(VENV)/.has-test $(VENV)/.has-triton
 	$(BIN)/pytest --numprocesses auto tests/gpu
-	$(BIN)/python -c "import opkiln, sys; sys.exit(opkiln.get_device() != 'GPU')" || export TRITON_INTERPRET=1; \
+	$(BIN)/python -c "from opkiln.session.devices import why_no_gpu; raise SystemExit(why_no_gpu())" || export TRITON_INTERPRET=1; \
 	OPKILN_TEST_BACKEND=gpu $(BIN)/pytest --numprocesses auto tests/kernels tests/test_random_graphs.py && \
 	$(BIN)/opkiln check builtin --no-variants --backend gpu
 

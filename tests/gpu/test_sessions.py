@@ -24,8 +24,12 @@ def expected(x):
     return opkiln.InferenceSession(MODEL, backend="reference").run(None, {"x": x})[0]
 
 
+def test_the_gpu_is_not_offered_unasked():
+    assert (opkiln.get_available_providers(), opkiln.get_device()) == ([CPU], "CPU")
+    assert opkiln.InferenceSession(MODEL).get_providers() == [CPU]
+
+
 def test_providers_choose_the_back_end():
-    assert (opkiln.get_available_providers(), opkiln.get_device()) == ([CUDA, CPU], "GPU")
     session = opkiln.InferenceSession(MODEL, providers=[(CUDA, {"device_id": 0}), CPU])
     assert session.get_providers() == [CUDA, CPU]
     np.testing.assert_allclose(session.run(None, {"x": X})[0], expected(X), 1e-6)

@@ -15,7 +15,8 @@ _LOG_LEVELS = dict(enumerate([logging.DEBUG, logging.INFO, logging.WARNING, logg
 
 
 def get_available_providers() -> list[str]:
-    return [CPU_PROVIDER] if why_no_gpu() else get_all_providers()
+    """Never the GPU's. Libraries take the first of these unasked, and it has not yet run on hardware."""
+    return [CPU_PROVIDER]
 
 
 def get_all_providers() -> list[str]:
@@ -23,7 +24,8 @@ def get_all_providers() -> list[str]:
 
 
 def get_device() -> str:
-    return "CPU" if why_no_gpu() else "GPU"
+    """Where a session runs unless it names a provider or a back end."""
+    return "CPU"
 
 
 def set_default_logger_severity(severity: int) -> None:

@@ -27,7 +27,10 @@ def _device(interpreted: bool) -> Device:
         raise UnsupportedError(
             f"the gpu back end needs a GPU, and PyTorch for its memory: {_INSTALL}. {_INTERPRET}"
         )
-    import torch
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise UnsupportedError(f"the gpu back end needs PyTorch, which fails to load: {error}") from error
 
     # Triton is not imported until it is known to be wanted, since that fixes whether it interprets.
     if not torch.cuda.is_available():
@@ -37,6 +40,12 @@ def _device(interpreted: bool) -> Device:
         raise UnsupportedError(
             f"the gpu back end needs a GPU, and PyTorch {torch.__version__} {cause}. {_INTERPRET}"
         )
-    from opkiln.backends.gpu.torch_device import TorchDevice
+    try:
+        from opkiln.backends.gpu.torch_device import TorchDevice
 
-    return TorchDevice()
+        return TorchDevice()
+    except Exception as error:  # Triton builds its driver now, and each missing part raises another type
+        raise UnsupportedError(
+            "the gpu back end cannot start Triton, which needs a C compiler, Python's headers and "
+            f"the GPU's driver: {error}"
+        ) from error
