@@ -1,6 +1,6 @@
 """Compiles kernels for a GPU that is not here, and prints what each one's assembly holds, as JSON.
 
-python gpu_templates.py sm_90 float16
+python gpu_templates.py sm_90 templates float16
 """
 
 import json
@@ -43,6 +43,19 @@ def templates(dtype):
         )
 
 
+def wide_heads(dtype):
+    """The attention kernels that want the most shared memory."""
+
+    def biased(q, k, v, bias):
+        return ops.matmul(ops.softmax(ops.matmul(q, ops.move_axis(k, -1, -2)) + bias), v)
+
+    for head in (128, 256):
+        declared, x = (None, 2, None, head), np.zeros((2, 2, 256, head), dtype)
+        program(attention, [declared] * 3, "gpu")([x] * 3)
+    x, bias = np.zeros((2, 2, 256, 128), dtype), np.zeros((2, 2, 256, 256), dtype)
+    program(biased, [x.shape] * 3 + [bias.shape], "gpu")([x, x, x, bias])
+
+
 def the_rest():
     """Every other kernel with 64-bit offsets, and every function of the GPU's math library."""
     launch.NARROW_REACH = 0
@@ -68,10 +81,10 @@ def the_rest():
 
 
 if __name__ == "__main__":
-    target, what = sys.argv[1:]
+    target, what, *types = sys.argv[1:]
     device = OfflineDevice(target)
     opening._device = lambda interpreted: device
-    the_rest() if what == "rest" else templates(np.dtype(what))
+    {"templates": templates, "wide_heads": wide_heads, "rest": the_rest}[what](*map(np.dtype, types))
     found = [
         {
             "name": kernel.name,

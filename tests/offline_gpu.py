@@ -12,7 +12,8 @@ from opkiln.backends.gpu.chip import chip_for
 from opkiln.backends.gpu.device import Device, Memory
 from opkiln.backends.gpu.interpreted import InterpretedDevice
 
-TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 80, 86, 89, 90, 120)}
+TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 
 
 class Driver:

@@ -11,6 +11,7 @@ from triton.language.extra import libdevice
 
 from opkiln.backends.gpu.device import Call, Pointer
 from opkiln.backends.gpu.source import stored_type
+from opkiln.errors import ResourceError
 
 
 def define(name: str, text: str, **replacements: Any) -> Any:
@@ -46,4 +47,15 @@ def run(call: Call, vendor: str, only_compile: bool = False) -> Any:
     # As on the CPU, a product is rounded before it is added, and subnormals are kept.
     exact = {"enable_fp_fusion": False} | ({"enable_reflect_ftz": False} if vendor == "cuda" else {})
     kernel = _defined(call.name, call.text)
-    return kernel.run(*arguments, grid=(call.programs,), warmup=only_compile, **call.options, **exact)
+    options = call.options | exact
+    while True:
+        try:
+            return kernel.run(*arguments, grid=(call.programs,), warmup=only_compile, **options)
+        except triton.OutOfResources as error:
+            # Tiles are chosen by an estimate of shared memory, and each stage takes a share of it.
+            if options["num_stages"] == 1:
+                raise ResourceError(
+                    f"the {call.name} kernel needs {error.required:,} of {error.name}, "
+                    f"and the GPU has {error.limit:,}"
+                ) from error
+            options["num_stages"] -= 1

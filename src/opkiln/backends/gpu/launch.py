@@ -25,6 +25,7 @@ class Launch(KernelStep):
         emit: Callable[[Source], None],
         faults: Sequence[Fault] = (),
         warps: int = 4,
+        stages: int | None = None,
     ) -> None:
         @cache
         def written(index_type: DType) -> Source:
@@ -34,7 +35,7 @@ class Launch(KernelStep):
 
         self._written, self.source = written, written(dtypes.int32)
         super().__init__(faults=faults if self.source.checks else (), label=name)
-        self.programs, self.options = programs, {"num_warps": warps, "num_stages": chip.stages}
+        self.programs, self.options = programs, {"num_warps": warps, "num_stages": stages or chip.stages}
 
     def tensors(self) -> Iterator[Strided]:
         return iter(self.source.tensors)

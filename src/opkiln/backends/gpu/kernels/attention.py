@@ -10,18 +10,16 @@ import numpy as np
 
 from opkiln.backends.arithmetic import convert
 from opkiln.backends.gpu.chip import Chip
-from opkiln.backends.gpu.kernels.dots import LEAST_SIDE, dot, least_depth
+from opkiln.backends.gpu.kernels.attention_blocks import choose_blocks
+from opkiln.backends.gpu.kernels.dots import dot
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.legalize import StoredAttention
 from opkiln.backends.gpu.source import Block, Source
-from opkiln.backends.gpu.tiles import Axis, Tile, block_length, starts, stretch_of
+from opkiln.backends.gpu.tiles import Axis, Tile, starts, stretch_of
 from opkiln.backends.scheduling.buffers import Strided
 from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import DType, dims, dtypes
 from opkiln.graph.dtypes import float32
-
-_QUERIES, _WIDEST_HEAD = 64, 128
-_KEY_BYTES = 128
 
 
 def launch_attention(
@@ -38,9 +36,9 @@ def launch_attention(
     q, k, v = (x.stretched((*batch, *x.shape[-2:])) for x in (q, k, v))
     k = k.transposed([*range(len(batch)), len(batch) + 1, len(batch)])
     operands = tuple(x.stretched((*batch, queries, keys)) for x in operands)
-    tall, wide = block_length(queries, _QUERIES, LEAST_SIDE), block_length(columns, _WIDEST_HEAD, LEAST_SIDE)
-    deep = block_length(depth, _WIDEST_HEAD, least_depth(q.dtype))
-    many = block_length(keys, min(_KEY_BYTES // k.dtype.itemsize, 64), LEAST_SIDE)
+    weight_type = _weight_type(op.score_type, v.dtype, store.result.dtype)
+    blocks = choose_blocks(chip, q, k, v, weight_type, operands)
+    tall, many, deep, wide = blocks.queries, blocks.keys, blocks.depth, blocks.columns
     grid = dims.product(batch), dims.ceildiv(queries, tall), dims.ceildiv(columns, wide)
 
     def emit(s: Source) -> None:
@@ -75,7 +73,7 @@ def launch_attention(
             for start, scores in each_block_of_keys():
                 weights, fading = softmax.add(scores)
                 summed = total.value * fading
-                for part in _for_tensor_cores(weights, v.dtype, store.result.dtype):
+                for part in _for_tensor_cores(weights, weight_type):
                     summed = dot(part, values(start), summed)
                 total.value = summed
             result = total.value / softmax.sum.value
@@ -89,7 +87,7 @@ def launch_attention(
         is_zero = ~(softmax.sum.value > 0) if op.zero_nan else s.dim(keys).equals(0)
         Tile(head, my_queries, my_columns).store(store, is_zero.select(0, result))
 
-    return Launch("attention", chip, dims.product(grid), emit, store.faults)
+    return Launch("attention", chip, dims.product(grid), emit, store.faults, stages=blocks.stages)
 
 
 class _RunningSoftmax:
@@ -129,10 +127,19 @@ def _exp(x: Block) -> Block:
     return (x * math.log2(math.e)).math("exp2")
 
 
-def _for_tensor_cores(weights: Block, values: DType, result: DType) -> list[Block]:
-    """Blocks that add up to the weights. One 16-bit block would show in a narrow result; two do not."""
+def _weight_type(scores: DType, values: DType, result: DType) -> DType:
+    """The type in which the weights meet the values."""
+    if scores != float32:
+        return scores
     if values == float32 or result.itemsize > 2:
+        return float32
+    return dtypes.float16 if values in dtypes.FLOAT8 else values
+
+
+def _for_tensor_cores(weights: Block, dtype: DType) -> list[Block]:
+    """Blocks that add up to the weights. One 16-bit block would show in a narrow result; two do not."""
+    if dtype == float32:
         return [weights]
-    dtype, chip = dtypes.float16 if values in dtypes.FLOAT8 else values, weights.source.chip
+    chip = weights.source.chip
     coarse = convert.convert(weights, dtype, chip)
     return [coarse, convert.convert(weights - convert.widen(coarse, chip), dtype, chip)]

@@ -40,7 +40,7 @@ def launch_product(chip: Chip, store: FormulaStore, op: Contraction, nest: Nest)
     matrices, height, width, length = (dims.product(extents(x)) for x in (batch, rows, columns, depth))
 
     size = max(dtype.itemsize for dtype in (*types, *stored))
-    tall, wide = _tile_sides(matrices, height, width, size)
+    tall, wide = _tile_sides(chip, matrices, height, width, size)
     deep = block_length(length, _DEPTH_BYTES // size, least_depth(types[0]))
     grid = matrices, dims.ceildiv(height, tall), dims.ceildiv(width, wide)
     parts, dtype = Parts.of(extents(depth), deep, dims.product(grid)), sum_type(stored[0])
@@ -67,9 +67,10 @@ def launch_product(chip: Chip, store: FormulaStore, op: Contraction, nest: Nest)
     return [Launch(_NAMES[type(op.product)], chip, programs, emit, store.faults, warps), *totals.finish(chip)]
 
 
-def _tile_sides(matrices: Dim, height: Dim, width: Dim, itemsize: int) -> tuple[int, int]:
+def _tile_sides(chip: Chip, matrices: Dim, height: Dim, width: Dim, itemsize: int) -> tuple[int, int]:
     large = dims.example(matrices * dims.ceildiv(height, 128) * dims.ceildiv(width, 128)) >= _FULL_GRID
-    most = 128 if large and itemsize < 4 else 64
+    fits = chip.stages * 2 * 128 * _DEPTH_BYTES <= chip.shared_bytes
+    most = 128 if large and fits and itemsize < 4 else 64
     return block_length(height, most, LEAST_SIDE), block_length(width, most, LEAST_SIDE)
 
 
