@@ -21,7 +21,7 @@ def relu(x: Value) -> Value:
 
 @operator("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return _widely(lambda x: ops.where(x < 0, x * alpha, x), x)
+    return _widely(lambda x: ops.where(x > 0, x, x * alpha), x)
 
 
 @operator("PRelu")
@@ -32,7 +32,7 @@ def prelu_1(x: Value, slope: Value) -> Value:
 
 @operator("PRelu", since=7)
 def prelu(x: Value, slope: Value) -> Value:
-    return ops.where(x < 0, x * slope, x)
+    return ops.where(x > 0, x, x * slope)
 
 
 @operator("ThresholdedRelu")
@@ -42,7 +42,7 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return _widely(lambda x: ops.where(x < 0, alpha * ops.expm1(x), x), x)
+    return _widely(lambda x: ops.where(x > 0, x, alpha * ops.expm1(x)), x)
 
 
 @operator("Selu")
@@ -67,8 +67,8 @@ def hard_swish(x: Value) -> Value:
 
 @operator("Softplus")
 def softplus(x: Value) -> Value:
-    """`log(1 + exp(x))`, arranged so that nothing overflows."""
-    return _widely(lambda x: ops.relu(x) + ops.log1p(ops.exp(-ops.abs(x))), x)
+    """`log(1 + exp(x))`, arranged so that nothing overflows. `relu` and `abs` would lose the slope at 0."""
+    return _widely(lambda x: ops.where(x > 0, x, 0) + ops.log1p(ops.exp(ops.where(x > 0, -x, x))), x)
 
 
 @operator("Softsign")

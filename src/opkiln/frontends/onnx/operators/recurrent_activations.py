@@ -5,6 +5,7 @@ from functools import partial
 
 from opkiln import ops
 from opkiln.errors import UnsupportedError
+from opkiln.frontends.onnx.operators.activations import softplus
 from opkiln.graph import Value
 
 Activation = Callable[[Value], Value]
@@ -14,10 +15,10 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "tanh": (ops.tanh, ()),
     "sigmoid": (ops.sigmoid, ()),
     "softsign": (lambda x: x / (1 + ops.abs(x)), ()),
-    "softplus": (lambda x: ops.relu(x) + ops.log1p(ops.exp(-ops.abs(x))), ()),
-    "leakyrelu": (lambda alpha, x: ops.where(x < 0, x * alpha, x), (0.01,)),
+    "softplus": (softplus, ()),
+    "leakyrelu": (lambda alpha, x: ops.where(x > 0, x, x * alpha), (0.01,)),
     "thresholdedrelu": (lambda alpha, x: ops.where(x < alpha, 0, x), (1.0,)),
-    "elu": (lambda alpha, x: ops.where(x < 0, ops.expm1(x) * alpha, x), (1.0,)),
+    "elu": (lambda alpha, x: ops.where(x > 0, x, ops.expm1(x) * alpha), (1.0,)),
     "affine": (lambda alpha, beta, x: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": (lambda alpha, beta, x: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
     "hardsigmoid": (lambda alpha, beta, x: ops.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
