@@ -132,14 +132,16 @@ class CrossEntropy(NLL):
 
 def _before(output: Value, last: ops.Softmax | ops.Elementwise) -> Value:
     """The logits, if `output` is made of them by `last` and then only rearranged; otherwise `output`."""
-    if output.op == last:
-        return output.inputs[0]
-    if (
-        isinstance(output.op, ops.View | ops.Cast)
-        and (inner := _before(output.inputs[0], last)) is not output.inputs[0]
-    ):
-        return current().apply(output.op, inner)
-    return output
+    x, rearrangements = output, []
+    while isinstance(x.op, ops.View | ops.Cast):
+        rearrangements.append(x.op)
+        x = x.inputs[0]
+    if x.op != last:
+        return output
+    logits = x.inputs[0]
+    for op in reversed(rearrangements):
+        logits = current().apply(op, logits)
+    return logits
 
 
 BY_NAME: dict[str, Loss] = {"cross_entropy": CrossEntropy(), "nll": NLL(), "bce": BCE(), "mse": MSE()}

@@ -4,17 +4,30 @@ import math
 from collections.abc import Callable
 
 from opkiln import ops
+from opkiln.autodiff.norms import is_sum_of_powers
+from opkiln.autodiff.pairs import angle_gradients
 from opkiln.autodiff.reverse import Backward, rule
 from opkiln.graph import Value
 
 _GAUSSIAN = 2 / math.sqrt(math.pi)
 
+
+def _times_steep(g: Value, slope: Value) -> Value:
+    """`g * slope`, for a slope that can overflow. A branch that was not taken must not give `0 * inf`."""
+    return ops.where(ops.equal(g, 0), 0, g * slope)
+
+
+def _root(g: Value, x: Value, y: Value) -> Value:
+    grad = g / (2 * y)
+    return ops.where(ops.equal(y, 0), 0, grad) if is_sum_of_powers(x) else grad
+
+
 UNARY: dict[str, Callable[[Value, Value, Value], Value | None]] = {
     "neg": lambda g, x, y: -g,
     "abs": lambda g, x, y: g * ops.sign(x),
-    "sqrt": lambda g, x, y: g / (2 * y),
-    "exp": lambda g, x, y: g * y,
-    "expm1": lambda g, x, y: g * ops.exp(x),
+    "sqrt": _root,
+    "exp": lambda g, x, y: _times_steep(g, y),
+    "expm1": lambda g, x, y: _times_steep(g, ops.exp(x)),
     "log": lambda g, x, y: g / x,
     "log1p": lambda g, x, y: g / (1 + x),
     "sin": lambda g, x, y: g * ops.cos(x),
@@ -23,8 +36,8 @@ UNARY: dict[str, Callable[[Value, Value, Value], Value | None]] = {
     "asin": lambda g, x, y: g / ops.sqrt(1 - x * x),
     "acos": lambda g, x, y: -g / ops.sqrt(1 - x * x),
     "atan": lambda g, x, y: g / (1 + x * x),
-    "sinh": lambda g, x, y: g * ops.elementwise("cosh", x),
-    "cosh": lambda g, x, y: g * ops.elementwise("sinh", x),
+    "sinh": lambda g, x, y: _times_steep(g, ops.elementwise("cosh", x)),
+    "cosh": lambda g, x, y: _times_steep(g, ops.elementwise("sinh", x)),
     "tanh": lambda g, x, y: g * (1 - y * y),
     "asinh": lambda g, x, y: g / ops.sqrt(x * x + 1),
     "acosh": lambda g, x, y: g / ops.sqrt(x * x - 1),
@@ -40,16 +53,22 @@ UNARY: dict[str, Callable[[Value, Value, Value], Value | None]] = {
 def _power(g: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
     exponent = ops.known_scalar(b)
     lowered = a if exponent == 2 else ops.where(ops.equal(b, 0), 0, ops.pow(a, b - 1))
-    return g * b * lowered, ops.where(ops.equal(a, 0), 0, g * y * ops.log(a))
+    of_base = g * b * lowered
+    if exponent is not None and 0 < exponent < 1 and is_sum_of_powers(a):
+        of_base = ops.where(ops.equal(a, 0), 0, of_base)
+    return of_base, ops.where(ops.equal(a, 0) & (b >= 0), 0, g * y * ops.log(a))
 
 
 def _extreme(g: Value, a: Value, b: Value, y: Value) -> tuple[Value, Value]:
-    """A tie with a constant, as in ReLU at 0, goes to the constant. Other ties are shared."""
+    """A tie with a constant, as in ReLU at 0, goes to the constant. Other ties are shared.
+
+    Beside a NaN neither operand has lost, so the gradient goes on to meet the cause.
+    """
     if a.is_constant or b.is_constant:
         passed = ops.where(ops.equal(y, a if a.is_constant else b), 0, g)
         return passed, passed
     shared = ops.where(ops.equal(a, b), g / 2, g)
-    return ops.where(ops.equal(y, a), shared, 0), ops.where(ops.equal(y, b), shared, 0)
+    return ops.where((a < y) | (a > y), 0, shared), ops.where((b < y) | (b > y), 0, shared)
 
 
 BINARY: dict[str, Callable[[Value, Value, Value, Value], tuple[Value, Value]]] = {
@@ -58,7 +77,7 @@ BINARY: dict[str, Callable[[Value, Value, Value, Value], tuple[Value, Value]]] =
     "mul": lambda g, a, b, y: (g * b, g * a),
     "div": lambda g, a, b, y: (g / b, -g * y / b),
     "rem": lambda g, a, b, y: (g, g * ops.round((y - a) / b)),
-    "atan2": lambda g, a, b, y: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "atan2": lambda g, a, b, y: angle_gradients(g, a, b),
     "pow": _power,
     "max": _extreme,
     "min": _extreme,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from opkiln import ops
 from opkiln.autodiff.movement import spread
 from opkiln.autodiff.reverse import Backward, rule
-from opkiln.graph import Shape, Value, dtypes
+from opkiln.graph import Shape, Value
 from opkiln.ops.views import window
 
 
@@ -96,14 +97,14 @@ def filter_gradient(op: ops.ConvFilterGradient, backward: Backward) -> list[Valu
 
 @rule(ops.Pool)
 def pool(op: ops.Pool, backward: Backward) -> list[Value]:
-    """A maximum's gradient goes to the first cell that has it."""
+    """A maximum's gradient goes to the first cell that has it, and never to the padding."""
     (image,), grad = backward.inputs, ops.widen(backward.grad)
-    padded = _pad_image(op, image, dtypes.extremes(image.dtype)[0])
+    padded = _pad_image(op, ops.widen(image), math.nan)  # which equals no maximum, not even -inf
     parts, taken = [], ops.constant(False)
     for starts, cells in _taps(op, padded, grad.shape[1:-1]):
         part = grad
         if op.function == "max":
-            wins = ops.equal(cells, backward.result)
+            wins = ops.equal(cells, ops.widen(backward.result))
             part, taken = ops.where(wins & ~taken, grad, 0), taken | wins
         for axis, (start, stride) in enumerate(zip(starts, op.strides, strict=True), 1):
             part = spread(part, axis, start, stride, padded.shape[axis])

@@ -1,5 +1,7 @@
 """Gradients of reductions, scans, softmax and normalisation."""
 
+import math
+
 from opkiln import ops
 from opkiln.autodiff.reverse import Backward, rule
 from opkiln.graph import Value, dtypes
@@ -43,8 +45,22 @@ def accumulate(op: ops.Accumulate, backward: Backward) -> list[Value]:
 def softmax(op: ops.Softmax, backward: Backward) -> list[Value]:
     y, grad = ops.widen(backward.result), ops.widen(backward.grad)
     if op.log:
-        return [grad - ops.exp(y) * ops.reduce("add", grad, [-1], keepdims=True)]
-    return [y * (grad - ops.reduce("add", grad * y, [-1], keepdims=True))]
+        result = grad - ops.exp(y) * ops.reduce("add", grad, [-1], keepdims=True)
+    else:
+        result = y * (grad - ops.reduce("add", grad * y, [-1], keepdims=True))
+    if _is_selected(grad):
+        # A wholly masked row gives NaN, which attention replaces by zeros. Only the scores tell such a row
+        # from one that is NaN by accident, and must stay so.
+        masked = ops.equal(ops.widen(backward.inputs[0]), -math.inf)
+        result = ops.where(masked & ops.equal(grad, 0), 0, result)
+    return [result]
+
+
+def _is_selected(grad: Value) -> bool:
+    """Whether a `Where` may have discarded part of the result. Other models need not keep their scores."""
+    while isinstance(grad.op, ops.View | ops.Cast):
+        grad = grad.inputs[0]
+    return isinstance(grad.op, ops.Where)
 
 
 @rule(ops.Normalize)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opkiln import ops
+from opkiln.autodiff.pairs import through_pair
 from opkiln.errors import UnsupportedError
 from opkiln.graph import Node, Op, Value, current, dtypes
 
@@ -53,7 +54,8 @@ def rule(kind: type[Op]) -> Callable[[R], R]:
 def gradients(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> list[Value]:
     """Given the gradients of some results, those of `wrt`. Only nodes between the two get backward work."""
     nodes = ancestors(result for result, _ in seeds)
-    active = {x for x in wrt if dtypes.is_float(x.dtype)}
+    asked = {x for x in wrt if dtypes.is_float(x.dtype)}
+    active = set(asked)
     for node in nodes:
         if not active.isdisjoint(node.inputs):
             active.update(filter(_carries_gradient, node.outputs))
@@ -70,11 +72,20 @@ def gradients(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> lis
         if not any(backward.wanted) or all(grad is None for grad in backward.incoming):
             continue
         with current().lowering(f"gradient of {node.source}" if node.source else "a gradient"):
-            if type(node.op) not in RULES:
-                raise UnsupportedError(f"{node.op.name} has no gradient")
-            for x, grad in zip(node.inputs, RULES[type(node.op)](node.op, backward), strict=False):
+            for x, grad in _step_back(backward, asked):
                 add(x, grad)
     return [totals[x] if x in totals else zeros_like(x) for x in wrt]
+
+
+def _step_back(backward: Backward, asked: set[Value]) -> Iterable[tuple[Value, Value | None]]:
+    """Earlier values, each with its share of a node's gradient. No value in `asked` is skipped."""
+    node = backward.node
+    if type(node.op) not in RULES:
+        raise UnsupportedError(f"{node.op.name} has no gradient")
+    may_skip_input = isinstance(node.op, ops.Elementwise) and node.inputs[0] not in asked
+    if may_skip_input and (shares := through_pair(node, backward.grad)):
+        return shares
+    return zip(node.inputs, RULES[type(node.op)](node.op, backward), strict=False)
 
 
 def ancestors(results: Iterable[Value]) -> list[Node]:

@@ -64,6 +64,10 @@ def select_trainable(graph: OnnxGraph, patterns: Sequence[str] | str | None) -> 
     return list(chosen)
 
 
+def _rearranges(node: OnnxNode, position: int) -> bool:
+    return node.op_type == "Concat" or (node.op_type in _REARRANGING and position == 0)
+
+
 class _Uses:
     def __init__(self, graph: OnnxGraph) -> None:
         self.graph = graph
@@ -71,15 +75,23 @@ class _Uses:
         for node in graph.walk():
             for position, name in enumerate(node.inputs):
                 self.readers[name].append((node, position))
+        # Skip runs of rearranging nodes, or each tensor that joins a chain of Concats would walk all of it.
+        for node in reversed(graph.nodes):
+            for position, name in enumerate(node.inputs):
+                only_reader = self.readers[name] == [(node, position)]
+                if only_reader and _rearranges(node, position) and len(node.outputs) == 1:
+                    self.readers[name] = self.readers[node.outputs[0]]
 
     def of(self, name: str) -> Iterator[tuple[OnnxNode, int]]:
         """Who computes with the tensor, beyond the nodes that only rearrange it, and as which input."""
-        for node, position in self.readers[name]:
-            if node.op_type == "Concat" or (node.op_type in _REARRANGING and position == 0):
-                for output in filter(None, node.outputs):
-                    yield from self.of(output)
-            else:
-                yield node, position
+        pending, seen = [name], set()
+        while pending:
+            for node, position in self.readers[pending.pop()]:
+                if not _rearranges(node, position):
+                    yield node, position
+                elif node not in seen:
+                    seen.add(node)
+                    pending += filter(None, node.outputs)
 
     def is_weight(self, x: np.ndarray, node: OnnxNode, position: int) -> bool:
         if node.op_type == "Attention":
