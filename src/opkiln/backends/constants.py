@@ -4,6 +4,7 @@ Two plans are lowered separately, so their constants are different nodes. They a
 *recipe*: the operation and the recipes of its inputs, down to the model's own arrays.
 """
 
+import itertools
 import weakref
 from typing import Any
 
@@ -14,18 +15,25 @@ from opkiln.graph.evaluate import evaluate
 class Recipe:
     """Holds the array for as long as some plan holds the recipe."""
 
-    array: Any = None
+    _serials = itertools.count()
+
+    def __init__(self) -> None:
+        self.serial = next(self._serials)
+        self.array: Any = None
 
 
 class ConstantStore:
     def __init__(self) -> None:
-        self._recipes = weakref.WeakValueDictionary[tuple[Op, int, tuple[Recipe, ...]], Recipe]()
+        # A `WeakValueDictionary` would run a callback for each dropped recipe, in which Ctrl-C is lost.
+        self._recipes: dict[tuple[Op, int, tuple[int, ...]], weakref.ref[Recipe]] = {}
 
     def fold(self, value: Value, seen: dict[Value, Recipe]) -> Any:
         """The array of a constant value. The caller keeps `seen`, and with it the arrays, alive."""
+        if not seen:  # a new plan, which may have pushed an old one out
+            self._recipes = {key: recipe for key, recipe in self._recipes.copy().items() if recipe()}
         recipe = self._recipe(value, seen)
         if recipe.array is None:
-            recipe.array = evaluate(value)
+            recipe.array = evaluate(value, lookup=lambda x: seen[x].array)
         return recipe.array
 
     def _recipe(self, value: Value, seen: dict[Value, Recipe]) -> Recipe:
@@ -36,6 +44,10 @@ class ConstantStore:
             if missing := [x for x in top.inputs if x not in seen]:
                 pending += missing
                 continue
-            key = top.node.op, top.node.outputs.index(top), tuple(seen[x] for x in top.inputs)
-            seen[pending.pop()] = self._recipes.setdefault(key, Recipe())
+            key = top.node.op, top.node.outputs.index(top), tuple(seen[x].serial for x in top.inputs)
+            reference = self._recipes.get(key)
+            recipe = reference() if reference else None
+            if recipe is None:
+                self._recipes[key] = weakref.ref(recipe := Recipe())
+            seen[pending.pop()] = recipe
         return seen[value]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from opkiln.errors import InputError, ModelError
 from opkiln.frontends.model import Model, ModelSummary
+from opkiln.graph import interrupts
 
 if TYPE_CHECKING:
     from opkiln.frontends.onnx.model import OnnxModel
@@ -55,15 +56,18 @@ def _is_tflite(start: bytes) -> bool:
 
 
 # Each format is imported when it is first met, so that nobody pays for one that is never used.
+# Ctrl-C waits, since extension modules do not survive being imported by half.
 
 
 def _onnx() -> "type[OnnxModel]":
-    from opkiln.frontends.onnx.model import OnnxModel
+    with interrupts.deferred():
+        from opkiln.frontends.onnx.model import OnnxModel
 
     return OnnxModel
 
 
 def _tflite() -> "type[TfliteModel]":
-    from opkiln.frontends.tflite.model import TfliteModel
+    with interrupts.deferred():
+        from opkiln.frontends.tflite.model import TfliteModel
 
     return TfliteModel

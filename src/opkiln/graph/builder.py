@@ -20,7 +20,7 @@ from typing import Any, Protocol, Self
 from opkiln.errors import OpkilnError
 from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Dim, Expr
-from opkiln.graph.evaluate import evaluate, run_node
+from opkiln.graph.evaluate import evaluate, evaluate_example, run_node
 from opkiln.graph.guards import Guards
 from opkiln.graph.leaves import Constant
 from opkiln.graph.nodes import Graph, Node, Op, TensorType, Value
@@ -110,7 +110,7 @@ class Builder:
             return evaluate(value)
         if self.parent:
             raise NotStatic
-        return evaluate(value, self.examples)
+        return evaluate_example(value, self.examples)
 
     def apply(self, op: Op, *inputs: Value) -> Value:
         return self.node(op, *inputs).output

@@ -18,12 +18,16 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 MAX_EXTENT = 1 << 48
 """No axis is longer. Bounds rest on this, so that `min(n, INT64_MAX)` is just `n`."""
+
+TYPICAL_EXTENT = 320
+"""What `typical` takes every symbol to be: a likely side of a picture, or length of a text."""
+
+_MAX_PRINTED_DEPTH = 8
 
 Bounds: TypeAlias = tuple[int, int]
 _serials = itertools.count()
@@ -33,16 +37,21 @@ _age = operator.attrgetter("serial")
 class Atom:
     """A factor of a monomial. Atoms compare by identity and sort by age."""
 
-    def __init__(self, example: int, bounds: Bounds) -> None:
+    def __init__(self, example: int, typical: int, bounds: Bounds) -> None:
         self.serial = next(_serials)
         self.example = example
+        self.typical = typical
         self.bounds = bounds
         self.symbols: frozenset[Symbol] = frozenset()
+        self.depth = 0
+        """How deeply opaque atoms are nested in it."""
+        self.derived: dict[tuple[str, Dim, Dim], Opaque] = {}
+        """The opaque atoms in whose operands this is the newest atom, so that each is made only once."""
 
 
 class Symbol(Atom):
     def __init__(self, name: str, example: int, signed: bool = False) -> None:
-        super().__init__(example, (-(1 << 63), (1 << 63) - 1) if signed else (0, MAX_EXTENT))
+        super().__init__(example, TYPICAL_EXTENT, (-(1 << 63), (1 << 63) - 1) if signed else (0, MAX_EXTENT))
         self.name = name
         self.symbols = frozenset([self])
 
@@ -54,12 +63,22 @@ class Opaque(Atom):
     """A `floordiv`, `min` or `max` that did not simplify."""
 
     def __init__(self, function: str, left: Dim, right: Dim) -> None:
-        value = FUNCTIONS[function](example(left), example(right))
-        super().__init__(example(value), _opaque_bounds(function, bounds(left), bounds(right)))
+        super().__init__(
+            example(FUNCTIONS[function](example(left), example(right))),
+            example(FUNCTIONS[function](typical(left), typical(right))),
+            _opaque_bounds(function, bounds(left), bounds(right)),
+        )
         self.function, self.left, self.right = function, left, right
         self.symbols = symbols(left) | symbols(right)
+        self.depth = 1 + max(atom.depth for atom in self.operand_atoms)
+
+    @property
+    def operand_atoms(self) -> list[Atom]:
+        return [*atoms(self.left), *atoms(self.right)]
 
     def __repr__(self) -> str:
+        if self.depth > _MAX_PRINTED_DEPTH:
+            return f"{self.function}#{self.serial}"
         return f"{self.function}({self.left}, {self.right})"
 
 
@@ -167,8 +186,25 @@ def terms(dim: Dim) -> Terms:
     return dim.terms if isinstance(dim, Expr) else {(): int(dim)}
 
 
+def atoms(dim: Dim) -> list[Atom]:
+    return [atom for monomial in terms(dim) for atom in monomial]
+
+
+def innermost_first(dim: Dim, is_done: Callable[[Atom], bool]) -> list[Atom]:
+    """The atoms in a dim and inside those, each after its operands. It stops at those that are done."""
+    found: set[Atom] = set()
+    pending = atoms(dim)
+    while pending:
+        atom = pending.pop()
+        if atom not in found and not is_done(atom):
+            found.add(atom)
+            if isinstance(atom, Opaque):
+                pending += atom.operand_atoms
+    return sorted(found, key=_age)
+
+
 def symbols(dim: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(atom.symbols for monomial in terms(dim) for atom in monomial))
+    return frozenset().union(*(atom.symbols for atom in atoms(dim)))
 
 
 def example(dim: Dim) -> int:
@@ -177,12 +213,26 @@ def example(dim: Dim) -> int:
     return sum(c * math.prod(atom.example for atom in monomial) for monomial, c in dim.terms.items())
 
 
+def typical(dim: Dim) -> int:
+    """A size to go by when choosing among ways to compute a result that round differently.
+
+    Unlike the example, it is the same whichever call comes first, and so then are the result's bits.
+    """
+    if not isinstance(dim, Expr):
+        return dim
+    return sum(c * math.prod(atom.typical for atom in monomial) for monomial, c in dim.terms.items())
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)  # type: ignore[arg-type]
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return sum(dims)
+    summed: Terms = {}
+    for dim in dims:
+        for monomial, coefficient in terms(dim).items():
+            summed[monomial] = summed.get(monomial, 0) + coefficient
+    return _polynomial(summed)
 
 
 def bounds(dim: Dim) -> Bounds:
@@ -268,8 +318,13 @@ class Substitution:
         if not isinstance(dim, Expr):
             return dim
         if dim not in self._done:
+            for atom in innermost_first(dim, self._is_settled):  # which keeps the recursion shallow
+                self._atom(atom)
             self._done[dim] = total(c * product(map(self._atom, m)) for m, c in dim.terms.items())
         return self._done[dim]
+
+    def _is_settled(self, atom: Atom) -> bool:
+        return atom in self._done or atom in self._replacements
 
     def _atom(self, atom: Atom) -> Dim:
         if atom not in self._done:
@@ -321,12 +376,10 @@ def _exact_quotient(dividend: Dim, divisor: Expr) -> Dim | None:
     return quotient
 
 
-_interned: weakref.WeakValueDictionary[tuple[str, Dim, Dim], Opaque] = weakref.WeakValueDictionary()
-
-
 def _opaque(function: str, left: Dim, right: Dim) -> Expr:
     key = function, left, right
-    return Expr({(_interned.get(key) or _interned.setdefault(key, Opaque(*key)),): 1})
+    derived = max(atoms(left) + atoms(right), key=_age).derived
+    return Expr({(derived.get(key) or derived.setdefault(key, Opaque(*key)),): 1})
 
 
 def _opaque_bounds(function: str, left: Bounds, right: Bounds) -> Bounds:

@@ -11,6 +11,7 @@ import numpy as np
 from opkiln.errors import OpkilnError, ResourceError
 from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Dim
+from opkiln.graph.leaves import Constant
 from opkiln.graph.nodes import Graph, Node, Region, TensorType, Value
 from opkiln.graph.resident import on_host
 
@@ -69,20 +70,47 @@ def run_body(body: Graph, inputs: Sequence[Any], scope: dict[Value, Any], dim_va
     return [arrays[value] for value in body.outputs]
 
 
-def evaluate(value: Value, known: dict[Value, Any] | None = None) -> Any:
-    """The value in the example call. Whatever it depends on is computed and added to `known`.
+def evaluate(value: Value, lookup: Callable[[Value], Any] = lambda value: None) -> Any:
+    """The array of a constant. `lookup` gives those of any values that were computed before, or None."""
+    if isinstance(value.op, Constant):
+        return value.op.array
+    arrays: dict[Value, Any] = {}
 
-    A constant needs nothing to be known.
-    """
-    known = {} if known is None else known
-    pending = [value]
+    def is_known(x: Value) -> bool:
+        if x not in arrays and (array := lookup(x)) is not None:
+            arrays[x] = array
+        return x in arrays
+
+    nodes = _needed_for(value, is_known)
+    last_reader = {x: node for node in nodes for x in node.inputs}
+    for node in nodes:
+        results = run_node(node, [arrays[x] for x in node.inputs], dims.example)
+        arrays.update(zip(node.outputs, results, strict=True))
+        for x in node.inputs:
+            if last_reader[x] is node:  # a long chain would otherwise hold every link
+                arrays.pop(x, None)
+    return arrays[value]
+
+
+def evaluate_example(value: Value, examples: dict[Value, Any]) -> Any:
+    """The value in the example call. Whatever it depends on is computed and added to `examples`."""
+    for node in _needed_for(value, examples.__contains__):
+        results = run_node(node, [on_host(examples[x]) for x in node.inputs], dims.example)
+        examples.update(zip(node.outputs, results, strict=True))
+    return on_host(examples[value])
+
+
+def _needed_for(value: Value, is_known: Callable[[Value], bool]) -> list[Node]:
+    """The nodes between known values and this one, in an order that can be executed."""
+    ordered: dict[Node, None] = {}
+
+    def is_missing(x: Value) -> bool:
+        return x.node is not None and x.node not in ordered and not is_known(x)
+
+    pending = [value.node] if value.node and is_missing(value) else []
     while pending:
-        node = pending[-1].node
-        if pending[-1] in known or node is None:
-            pending.pop()
-        elif missing := [x for x in node.inputs if x not in known and x.node is not None]:
+        if missing := [x.node for x in pending[-1].inputs if x.node and is_missing(x)]:
             pending += missing
         else:
-            results = run_node(node, [on_host(known[x]) for x in node.inputs], dims.example)
-            known.update(zip(node.outputs, results, strict=True))
-    return on_host(known[value])
+            ordered[pending.pop()] = None
+    return list(ordered)

@@ -1,15 +1,25 @@
-"""How a running call is told to stop. Loops poll; everything else ends by itself."""
+"""How a running call is told to stop, and how Ctrl-C is kept from doing harm or getting lost."""
 
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from types import FrameType
+from typing import Any
+
+_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+"""Those whose handlers commonly raise: Ctrl-C, a request to exit, and a time limit."""
 
 _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
+
+Handler = Callable[[int, FrameType | None], Any]
 
 
 @contextmanager
 def watching(check: Callable[[], None]) -> Iterator[None]:
-    """Have loops call `check` now and then. It stops them by raising."""
+    """Have `poll` call `check`, which stops the call by raising."""
     token = _checks.set((*_checks.get(), check))
     try:
         yield
@@ -18,5 +28,70 @@ def watching(check: Callable[[], None]) -> Iterator[None]:
 
 
 def poll() -> None:
+    """Called ahead of work that may take any time: more passes of a loop, or a user's function."""
     for check in _checks.get():
         check()
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends, for short work that must not stop half done."""
+    postponed: list[Callable[[], Any]] = []
+    is_open = True
+
+    def postpone(handler: Handler, number: int, frame: FrameType | None) -> None:
+        if is_open:
+            postponed.append(partial(handler, number, frame))
+        else:
+            handler(number, frame)
+
+    try:
+        with _intercepted(postpone):
+            yield
+    finally:
+        is_open = False
+        while postponed:
+            postponed.pop(0)()
+
+
+@contextmanager
+def never_lost() -> Iterator[None]:
+    """Raises Ctrl-C again if it was swallowed in the block, at the next `poll` or at the block's end.
+
+    Python drops an exception that lands in a finalizer, and the collector may run one at any point.
+    """
+    raised: list[BaseException] = []
+
+    def remember(handler: Handler, number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as interruption:
+            raised.append(interruption)
+            raise
+
+    def raise_again() -> None:
+        if raised:
+            raise raised.pop()
+
+    try:
+        with _intercepted(remember), watching(raise_again):
+            yield
+    finally:
+        raise_again()
+
+
+@contextmanager
+def _intercepted(interceptor: Callable[[Handler, int, FrameType | None], None]) -> Iterator[None]:
+    """Sends signals to `interceptor`, along with the handler that would have had them."""
+    replaced: list[tuple[int, Handler, Handler]] = []
+    try:
+        if threading.current_thread() is threading.main_thread():  # no other thread gets signals
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    replaced.append((number, handler, stand_in := partial(interceptor, handler)))
+                    signal.signal(number, stand_in)
+        yield
+    finally:
+        for number, handler, stand_in in replaced:
+            if signal.getsignal(number) is stand_in:  # a handler that the block has set stays
+                signal.signal(number, handler)

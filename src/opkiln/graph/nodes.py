@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Valu
 class Value:
     """A result of a node, or an input of a graph. `==` is identity; `ops.equal` compares elements."""
 
-    __slots__ = ("dtype", "node", "shape")
+    __slots__ = ("__weakref__", "dtype", "node", "shape")
     __array_ufunc__ = None  # so that `array * value` reaches __rmul__
 
     def __init__(self, type: TensorType, node: Node | None = None) -> None:
@@ -139,8 +140,17 @@ class Value:
         return f"<{self.op.name if self.op else 'input'} {self.type}>"
 
 
+def _not_made_yet() -> None:
+    return None
+
+
 class Node:
-    __slots__ = ("inputs", "is_constant", "op", "outputs", "sources")
+    """A value holds its node, but a node holds its outputs only weakly, and makes them again if asked.
+
+    A graph therefore has no cycles, and its weights are freed as soon as it is dropped.
+    """
+
+    __slots__ = ("_outputs", "inputs", "is_constant", "op", "sources", "types")
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], sources: tuple[str, ...] = ()) -> None:
         self.op = op
@@ -148,16 +158,36 @@ class Node:
         self.sources = sources
         """The nodes of the user's model that this one came from."""
         types = op.infer(*inputs)
-        self.outputs = tuple(Value(type, self) for type in (types if isinstance(types, list) else [types]))
+        self.types = types if isinstance(types, list) else [types]
+        """Of the outputs."""
+        self._outputs: list[Callable[[], Value | None]] = [_not_made_yet] * len(self.types)
         self.update_constness()
+
+    @property
+    def output(self) -> Value:
+        return self._outputs[0]() or self._make_output(0)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        if len(self._outputs) == 1:
+            return (self.output,)
+        return tuple(value() or self._make_output(index) for index, value in enumerate(self._outputs))
+
+    def _make_output(self, index: int) -> Value:
+        value = Value(self.types[index], self)
+        self._outputs[index] = weakref.ref(value)
+        return value
+
+    def map_dims(self, change: Callable[[Dim], Dim]) -> None:
+        """Applies `change` to the dims of the operation and of the outputs."""
+        self.op = self.op.map_dims(change)
+        for value in (outputs := self.outputs):
+            value.shape = tuple(map(change, value.shape))
+        self.types = [value.type for value in outputs]
 
     def update_constness(self) -> None:
         op = self.op
         self.is_constant = op.foldable and all(x.is_constant for x in self.inputs) and not op.symbolic_dims()
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
 
     @property
     def source(self) -> str | None:

@@ -35,7 +35,7 @@ def _rewrite(graph: Graph, rule: Rule, guards: Guards | None, replaced: dict[Val
     for node in graph.nodes:
         node.inputs = tuple(replaced.get(value, value) for value in node.inputs)
         if guards:
-            _simplify_dims(node, guards)
+            node.map_dims(guards.simplify)
         node.update_constness()
         builder.sources = node.sources
         if isinstance(node.op, Region):
@@ -62,9 +62,3 @@ def _rewrite_region(
     node.op = dataclasses.replace(op, body=body)
     # A body's first input counts its passes; the others start from the node's leading inputs.
     node.inputs = (*node.inputs[: len(body.inputs)], *body.free_values())
-
-
-def _simplify_dims(node: Node, guards: Guards) -> None:
-    node.op = node.op.map_dims(guards.simplify)
-    for value in node.outputs:
-        value.shape = tuple(map(guards.simplify, value.shape))

@@ -17,6 +17,7 @@ from opkiln.graph.resident import on_host
 from opkiln.session.devices import gpu_backend, is_on_gpu
 from opkiln.session.environment import CPU_PROVIDER, GPU_PROVIDER, backend_for
 from opkiln.session.options import GraphOptimizationLevel, RunOptions, SessionOptions
+from opkiln.session.program import in_own_context
 from opkiln.session.request import Feeds, Request, Signature, StatefulRequest, require_mapping
 from opkiln.session.state import State
 from opkiln.session.values import IOBinding, OrtValue
@@ -101,9 +102,7 @@ class InferenceSession:
         request = self._request(output_names, input_feed)
         if run_options is None:
             return request.run(input_feed)
-        with interrupts.watching(partial(_check_terminated, run_options)):
-            interrupts.poll()
-            return request.run(input_feed)
+        return in_own_context(partial(_run_until_terminated, request, input_feed, run_options))
 
     def run_with_ort_values(
         self,
@@ -216,14 +215,26 @@ class InferenceSession:
         return self._requests(() if output_names is None else tuple(output_names), frozenset(feeds))
 
 
+def _run_until_terminated(request: Request, feeds: Feeds, options: RunOptions) -> list[Any]:
+    with interrupts.watching(partial(_check_terminated, options)):
+        interrupts.poll()
+        return request.run(feeds)
+
+
 def _check_terminated(options: RunOptions) -> None:
     if options.terminate:
         raise ResourceError("the run was terminated through its RunOptions")
 
 
+def _report_progress(on_compile: Callable[[int, int], None], done: int, total: int) -> None:
+    interrupts.poll()
+    on_compile(done, total)
+
+
 def make_backend(name: str, options: SessionOptions, solver: str | None = None) -> Backend:
     optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-    chosen = BackendOptions(options.intra_op_num_threads, optimize, options.on_compile, solver)
+    on_compile = options.on_compile and partial(_report_progress, options.on_compile)
+    chosen = BackendOptions(options.intra_op_num_threads, optimize, on_compile, solver)
     if name not in BACKENDS:
         raise InputError(f"there is no back end {name!r}; choose from {', '.join(map(repr, BACKENDS))}")
     return BACKENDS[name](chosen)

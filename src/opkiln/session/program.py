@@ -1,38 +1,22 @@
 """A function on arrays that keeps a plan for each kind of call that it has seen."""
 
-import os
-import threading
+import contextvars
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from opkiln.backends.plan import Backend, Plan
 from opkiln.errors import UnsupportedError
-from opkiln.graph import Builder, GuardFailed, loop_timer
+from opkiln.graph import Builder, GuardFailed, interrupts, loop_timer
 from opkiln.graph.builder import Declared, Lowering
 from opkiln.ops.hosted import kind_of
+from opkiln.session.turns import Turns
 
 MAX_PLANS = 64
 """Beyond this many, the plan that has been idle longest is dropped."""
 
 _MAX_ATTEMPTS = 16
 T = TypeVar("T")
-
-_compiling = threading.RLock()
-"""Held while a plan is made. LLVM takes one lock of its own, so threads would gain nothing."""
-
-
-def _reset_lock() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-# A fork in the middle of a compile would leave the child with LLVM's locks held for ever.
-os.register_at_fork(
-    before=lambda: _compiling.acquire(),
-    after_in_parent=lambda: _compiling.release(),
-    after_in_child=_reset_lock,
-)
 
 
 class Program:
@@ -43,6 +27,7 @@ class Program:
         self._lower = lower
         self._declared = declared
         self._plans: list[tuple[object, Plan]] = []  # most recently used first; replaced, never changed
+        self._turns = Turns()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         refused = []
@@ -81,15 +66,22 @@ class Program:
         return None
 
     def _new_plan(self, kinds: object, refused: list[Plan], arguments: Sequence[Any]) -> Plan:
-        with loop_timer.paused(), _compiling:
-            if plan := self._next_plan(kinds, refused):
-                return plan  # another thread made it meanwhile
-            with Builder(partial(Program, self._backend)) as builder:
-                outputs = self._lower(list(map(builder.input, arguments, self._declared)))
-            builder.examples.clear()
-            plan = self._backend.compile(builder.finish(outputs))
-            self._plans = [(kinds, plan), *self._plans[: MAX_PLANS - 1]]
-            return plan
+        def make() -> Plan:
+            return self._next_plan(kinds, refused) or self._compile(kinds, arguments)
+
+        def make_in_turn() -> Plan:
+            with loop_timer.paused(), interrupts.never_lost():
+                return self._turns.take(make)
+
+        return in_own_context(make_in_turn)
+
+    def _compile(self, kinds: object, arguments: Sequence[Any]) -> Plan:
+        with Builder(partial(Program, self._backend)) as builder:
+            outputs = self._lower(list(map(builder.input, arguments, self._declared)))
+        builder.examples.clear()
+        plan = self._backend.compile(builder.finish(outputs))
+        self._plans = [(kinds, plan), *self._plans[: MAX_PLANS - 1]]
+        return plan
 
 
 class TimedProgram(Program):
@@ -105,5 +97,13 @@ class TimedProgram(Program):
         return self.with_plan(arguments, lambda plan: plan.run(arguments))
 
     def with_plan(self, arguments: Sequence[Any], use: Callable[[Plan], T]) -> T:
-        with loop_timer.limited(self._seconds):
-            return super().with_plan(arguments, use)
+        def search_in_time() -> T:
+            with loop_timer.limited(self._seconds):
+                return self._search(arguments, use, [])
+
+        return in_own_context(search_in_time)
+
+
+def in_own_context(work: Callable[[], T]) -> T:
+    """Context variables that `work` sets end with it, even if Ctrl-C skips the code that resets them."""
+    return contextvars.copy_context().run(work)

@@ -87,7 +87,8 @@ class StatefulRequest(Request):
         with state.lock:
             results = super().run(feeds)
             count = len(results) - len(state.names)
-            state.values.update(zip(state.names, map(on_host, results[count:]), strict=True))
+            successors = list(map(on_host, results[count:]))  # first, so that Ctrl-C cannot split the update
+            state.values.update(zip(state.names, successors, strict=True))
         return results[:count]
 
 

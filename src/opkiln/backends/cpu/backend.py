@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from opkiln import passes
@@ -20,7 +19,7 @@ from opkiln.backends.cpu.runtime.interpreter import TIMES, Interpreter
 from opkiln.backends.cpu.runtime.scheduler import Worker
 from opkiln.backends.cpu.runtime.threads import pool_address, usable_cpus
 from opkiln.backends.cpu.solvers import SOLVERS, guess
-from opkiln.backends.cpu.target import host_target
+from opkiln.backends.cpu.target import host_target, processor_model
 from opkiln.backends.plan import Backend, BackendOptions, Plan, StepProfile
 from opkiln.backends.scheduling.arena import add_stages, arena_bytes
 from opkiln.backends.scheduling.schedule import schedule
@@ -51,7 +50,7 @@ class CpuBackend(Backend):
 
     @cached_property
     def processor(self) -> str:
-        return f"{llvm.get_host_cpu_name()} {self.target.name} x{self.threads}"
+        return f"{processor_model()} {self.target.name} x{self.threads}"
 
     def guess_solver(self, conv: Convolution) -> Solver:
         return guess(conv, exact=not self.options.optimize)

@@ -72,6 +72,7 @@ class Frame:
                 slots[slot] = id(argument)
             objects[buffer] = argument
         slots[POOL] = self._pool_address()
+        slots[FAULT] = 0  # the call before may have been interrupted before it could report one
         try:
             arenas = self._idle_arenas.pop()
         except IndexError:
@@ -185,7 +186,6 @@ class Frame:
 
     def _fault(self, launch: Launch) -> OpkilnError:
         message, source = launch.faults[self.slots[FAULT] - 1]
-        self.slots[FAULT] = 0
         return InputError(message.replace("{}", str(self.slots[FAULT_VALUE]))).at(source)
 
 

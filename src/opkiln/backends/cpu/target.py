@@ -6,6 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from opkiln.backends.cpu.llvm_lock import using_llvm
 from opkiln.errors import InputError
 from opkiln.graph import DType
 
@@ -70,11 +71,18 @@ TARGETS = {
 
 @cache
 def runnable_targets() -> dict[str, Target]:
-    triple = llvm.get_process_triple()
-    present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    with using_llvm():
+        triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    present = {name for name, enabled in features.items() if enabled}
     if not triple.startswith("x86_64"):
         present.add("neon")  # part of every AArch64, and not always listed
     return {name: replace(t, triple=triple) for name, t in TARGETS.items() if t.features <= present}
+
+
+@cache
+def processor_model() -> str:
+    with using_llvm():
+        return str(llvm.get_host_cpu_name())
 
 
 def host_target() -> Target:

@@ -10,7 +10,7 @@ import numpy as np
 from opkiln import ops
 from opkiln.errors import InputError, ModelError
 from opkiln.frontends.onnx.registry import Lowering
-from opkiln.graph import Value
+from opkiln.graph import Value, interrupts
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,6 +52,7 @@ def _lower(
     present = [x is not None for x in inputs]
 
     def run(*arrays: Any) -> list[Any]:
+        interrupts.poll()
         given = map(_read_only, arrays)
         result = function(*(next(given) if here else None for here in present), **attributes)
         results = result if isinstance(result, tuple) else (result,)

@@ -3,32 +3,39 @@
 import contextlib
 import hashlib
 import os
-import tempfile
-from functools import cache
 from pathlib import Path
 
 import llvmlite
 import platformdirs
 
+from opkiln.files import write_whole
+
 _DIGEST_BYTES = 32
+_ENGINE = "graph", "ops", "passes", "backends"
+"""The packages whose source can shape generated code."""
 
 
 def folder() -> Path:
     return Path(os.environ.get("OPKILN_CACHE_DIR") or platformdirs.user_cache_dir("opkiln"))
 
 
-@cache
 def _generator_version() -> bytes:
-    """Changes with LLVM and with any source file that emits code, so stale code is never loaded."""
+    """Changes with LLVM and with the engine's source, so stale code is never loaded."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    root = Path(__file__).parent.parent
-    for source in sorted((*root.rglob("*.py"), *root.parent.glob("arithmetic/*.py"))):
+    root = Path(__file__).parents[3]
+    sources = sorted(source for package in _ENGINE for source in (root / package).rglob("*.py"))
+    for source in sources:
         digest.update(source.read_bytes())
-    return digest.digest()
+    # An application that is frozen without its source has no way to tell its versions apart.
+    return digest.digest() if sources else os.urandom(_DIGEST_BYTES)
+
+
+_GENERATOR_VERSION = _generator_version()
+"""Taken on import. Later, an upgrade may have replaced the files of the code that is running."""
 
 
 def key(description: str) -> str:
-    return hashlib.sha256(_generator_version() + description.encode()).hexdigest()[:40]
+    return hashlib.sha256(_GENERATOR_VERSION + description.encode()).hexdigest()[:40]
 
 
 def _checksum(key: str, code: bytes) -> bytes:
@@ -47,6 +54,4 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder(), suffix=".part", delete=False) as part:
-            part.write(_checksum(key, code) + code)
-        Path(part.name).replace(folder() / f"{key}.o")
+        write_whole(folder() / f"{key}.o", _checksum(key, code) + code)

@@ -1,5 +1,6 @@
 """From a routine's description to its address in this process."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -8,6 +9,7 @@ from llvmlite import ir
 
 from opkiln.backends.cpu.codegen import cache as disk
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, callee_symbol
+from opkiln.backends.cpu.llvm_lock import using_llvm
 from opkiln.backends.cpu.target import Target
 
 _SYMBOL = "routine"
@@ -45,7 +47,8 @@ def _module(routine: Routine, target: Target) -> llvm.ModuleRef:
 
 def assembly(routine: Routine, target: Target) -> str:
     """The routine's instructions, for any target and on any machine."""
-    return _machine(target).emit_assembly(_module(routine, target))
+    with using_llvm():
+        return _machine(target).emit_assembly(_module(routine, target))
 
 
 class Jit:
@@ -56,9 +59,11 @@ class Jit:
         self.compiled = 0
         """How many routines were not in the disk cache."""
         _machine(target)
-        self._engine = llvm.create_lljit_compiler()
+        # The default linker maps code and constants apart, and aborts if 2 GB come to lie between them.
+        self._engine = llvm.create_lljit_compiler(use_jit_link=True)
         self._engine.close = lambda: None  # workers may still spin in its code while the interpreter exits
         self._addresses: dict[Routine, int] = {}
+        self._library_numbers = itertools.count()
 
     def address(self, routine: Routine) -> int:
         if routine not in self._addresses:
@@ -69,21 +74,29 @@ class Jit:
         keys: dict[Routine, str] = {}
         for routine in routines:
             self._collect(routine, keys)
-        code = {routine: disk.read(key) for routine, key in keys.items()}
-        missing = [routine for routine in keys if code[routine] is None]
-        for done, routine in enumerate(missing, 1):
-            code[routine] = built = _machine(self.target).emit_object(_module(routine, self.target))
-            disk.write(keys[routine], built)
-            self.compiled += 1
-            if on_compile:
-                on_compile(done, len(missing))
-        for routine, key in keys.items():
-            library = llvm.JITLibraryBuilder().add_object_img(code[routine]).add_current_process()
-            for position, callee in enumerate(routine.callees()):
-                library.import_symbol(callee_symbol(position), self.address(callee))
-            tracker = library.export_symbol(_SYMBOL).link(self._engine, key)
-            self._addresses[routine] = tracker[_SYMBOL]
-            tracker.detach()  # closing it would unload the code
+        cached = {routine: disk.read(key) for routine, key in keys.items()}
+        done, total = 0, list(cached.values()).count(None)
+        for routine, code in cached.items():
+            with using_llvm():
+                if routine not in self._addresses:  # another thread may have come first
+                    self._link(routine, code or self._compile(routine, keys[routine]))
+            if code is None and on_compile:
+                done += 1
+                on_compile(done, total)
+
+    def _compile(self, routine: Routine, key: str) -> bytes:
+        code = _machine(self.target).emit_object(_module(routine, self.target))
+        disk.write(key, code)
+        self.compiled += 1
+        return code
+
+    def _link(self, routine: Routine, code: bytes) -> None:
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for position, callee in enumerate(routine.callees()):
+            library.import_symbol(callee_symbol(position), self._addresses[callee])
+        tracker = library.export_symbol(_SYMBOL).link(self._engine, f"library{next(self._library_numbers)}")
+        tracker.detach()  # closing it would unload the code
+        self._addresses[routine] = tracker[_SYMBOL]
 
     def _collect(self, routine: Routine, keys: dict[Routine, str]) -> None:
         """Add the cache keys of what is not loaded yet, callees first."""
@@ -94,6 +107,11 @@ class Jit:
             keys[routine] = disk.key(f"{target.triple} {target.cpu} {sorted(target.features)} {routine!r}")
 
 
-@cache
+_jits: dict[Target, Jit] = {}
+
+
 def jit_for(target: Target) -> Jit:
-    return Jit(target)
+    if target not in _jits:
+        with using_llvm():
+            _jits[target] = _jits.get(target) or Jit(target)
+    return _jits[target]

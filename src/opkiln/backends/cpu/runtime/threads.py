@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from opkiln.backends.cpu.codegen.jit import Jit
+from opkiln.backends.cpu.llvm_lock import using_llvm
 from opkiln.backends.cpu.runtime.scheduler import LINE, Field, Worker
 
 _libc = ctypes.CDLL(None)
@@ -29,7 +30,11 @@ def usable_cpus() -> int:
 
 def pool_address(threads: int, jit: Jit) -> int:
     """The pool with this many threads, the caller's included."""
-    return _pools.get(threads) or _pools.setdefault(threads, _start(threads, jit))
+    if threads not in _pools:
+        with using_llvm():  # its lock also keeps two callers from each starting a pool
+            if threads not in _pools:
+                _pools[threads] = _start(threads, jit)
+    return _pools[threads]
 
 
 def _start(threads: int, jit: Jit) -> int:
