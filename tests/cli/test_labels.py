@@ -19,10 +19,24 @@ def classify(cli, write_model):
 
 @pytest.mark.parametrize(
     "labels",
-    ["ant\nbee\ncat", "background\nant\nbee\ncat\n", "\ufeffant\r\nbee\r\ncat\r\n\r\n\r\n", "bee\ncat\n"],
+    [
+        "ant\nbee\ncat",
+        "background\nant\nbee\ncat\n",
+        "\ufeffant\r\nbee\r\ncat\r\n\r\n\r\n",
+        "bee\ncat\n",
+        "ant\nbee\n\ncat",
+        "ant\nbee\ncat\nTotal: 3",
+        "# pets\nbackground\nant\nbee\n# mammals\ncat",
+        "# \nbee\n#",
+    ],
 )
 def test_ordinary_label_files_line_up(cli, classify, labels):
     assert cli.succeeds(*classify([[0.1, 0.7, 0.2]], labels)).row("bee") == ["bee", "1", "70.0%"]
+
+
+def test_dropping_what_may_be_a_class_warns(cli, classify):
+    with pytest.warns(UserWarning, match="'ant' is left out"):
+        assert cli.succeeds(*classify([[1, 0, 0]], "ant\nbee\ncat\ndog")).row("bee")[1] == "0"
 
 
 def test_logits_become_probabilities(cli, classify):

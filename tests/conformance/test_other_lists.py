@@ -5,7 +5,7 @@ import pytest
 from harness import shared
 from opkiln import InputError
 from opkiln.conformance import Result, SkipList, Status, read_cases
-from opkiln.conformance.names import read_aliases
+from opkiln.conformance.names import read_aliases, reversed_aliases
 from opkiln.conformance.skips import update_skip_file
 
 RUN_LIST = """{"gpu": {
@@ -39,6 +39,28 @@ def test_aliases_need_tabs(tmp_path):
     (tmp_path / "names.tsv").write_text("a\tb\n\nc,d\n")
     with pytest.raises(InputError, match="line 3"):
         read_aliases(tmp_path / "names.tsv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "abs_\tabs\tABS\nneg_\tneg\n",
+        "listed_name\tcorpus_name\nabs_\tabs\nneg_\tneg\nTotal\t\n",
+        "operation\tcorpus_name\tlisted_name\nABS\tabs\tabs_\n\tneg\tneg_\n",
+        "\ufeffRenamed tests\r\n\r\nCase name;Listed name\r\nabs;abs_\r\n;\r\nneg;neg_\r\n",
+        "# case\tlisted\nabs\tabs_\nlisted,case\nneg_,neg\n",
+    ],
+)
+def test_aliases_go_by_their_header(tmp_path, text):
+    (tmp_path / "names.tsv").write_bytes(text.encode())
+    assert read_aliases(tmp_path / "names.tsv") == {"abs_": "abs", "neg_": "neg"}
+
+
+def test_aliases_in_the_wrong_columns_are_noticed(tmp_path):
+    (tmp_path / "names.tsv").write_text("CAST\tcast_1_\tcast_1\nCAST\tcast_2_\tcast_2\n")
+    with pytest.raises(InputError, match="line 2: 'CAST' stands for both"):
+        read_aliases(tmp_path / "names.tsv")
+    assert reversed_aliases({"abs": "abs_", "neg_": "neg", "exp": "exp"}, {"abs", "neg", "exp"}) == ["abs"]
 
 
 def test_onerts_list_skips_the_right_nnapi_cases():

@@ -9,9 +9,7 @@ import typer
 
 import opkiln
 from opkiln.cli import bench, check, conv, diff, info, ops, run, train
-from opkiln.cli.display import print_error
-
-BAD_INPUT = 2
+from opkiln.cli.display import BAD_INPUT, print_error
 
 app = typer.Typer(
     add_completion=False,

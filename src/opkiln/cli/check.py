@@ -11,11 +11,11 @@ import typer
 
 from opkiln.backends.cpu.runtime.threads import usable_cpus
 from opkiln.cli.check_display import gather, print_summary
-from opkiln.cli.display import console, print_line
+from opkiln.cli.display import console, print_line, print_warning
 from opkiln.conformance import Result, SkipList, Status, find_adapter, read_cases, run_cases
 from opkiln.conformance.adapters import ADAPTERS
 from opkiln.conformance.formats import BUILTIN, NODE_TESTS
-from opkiln.conformance.names import read_aliases
+from opkiln.conformance.names import read_aliases, reversed_aliases
 from opkiln.conformance.reports import write_html, write_json, write_junit
 from opkiln.conformance.run_lists import is_run_list
 from opkiln.conformance.runner import DEFAULT_TIMEOUT
@@ -61,7 +61,7 @@ def check(
         list[Path] | None, typer.Option(metavar="FILE", help="Leave out the cases on this list. Repeatable.")
     ] = None,
     aliases: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Tab-separated: a skip list's name, then the case's.")
+        Path | None, typer.Option(metavar="FILE", help="A table with the columns listed_name and case_name.")
     ] = None,
     section: Annotated[
         str | None, typer.Option(metavar="NAME", help="The back end to take from a .jsonc list of tests.")
@@ -95,6 +95,12 @@ def check(
         every_case = read_cases(sources, variants)
         cases = part.of(filter_cases(every_case, filters or ()))
         to_run = [case for case in cases if strict or skips.reason(case.name) is None]
+    if backwards := reversed_aliases(renamed, {case.name for case in every_case}):
+        listed = backwards[0]
+        print_warning(
+            f"in {aliases}, the listed name {listed!r} is a case, and {renamed[listed]!r} is none; "
+            "if the columns are in another order, head them listed_name and case_name"
+        )
     if only_list:
         for case in to_run:
             print_line(case.name)

@@ -10,6 +10,8 @@ from rich.text import Text
 
 PIPE_WIDTH = 200
 ABSENT = "-"
+BAD_INPUT = 2
+"""The exit status that goes with an error."""
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -1,5 +1,7 @@
 """Names a classifier's best scores from a file with one label a line."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,10 @@ from opkiln.cli.quantization import Quantization
 from opkiln.errors import InputError
 
 MAX_ROWS_SHOWN = 16
+_NO_LABEL = re.compile(r"|#\s.*|Total\b[\W\d]*")
+"""A blank line, a comment or a row of totals."""
+_FIRST_LINE_TO_DROP = re.compile(r"background|dummy|unlabel|\?\?\?|label|class|name", re.IGNORECASE)
+"""The usual names of a background class, and of a column."""
 
 
 def read_labels(path: Path) -> list[str]:
@@ -19,9 +25,10 @@ def read_labels(path: Path) -> list[str]:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"cannot read labels from {path}: {error}") from error
-    if not text.strip():
+    lines = [line.strip() for line in text.rstrip().split("\n")]
+    if all(map(_NO_LABEL.fullmatch, lines)):
         raise InputError(f"{path} holds no labels; expected one a line")
-    return [line.strip() for line in text.rstrip().split("\n")]
+    return lines
 
 
 def print_top_classes(
@@ -38,12 +45,17 @@ def print_top_classes(
 
 def _find_scores(outputs: Mapping[str, Any], labels: list[str]) -> tuple[str, np.ndarray, list[str]]:
     """The first output that the labels fit: its name, its scores as [item, class], and their labels."""
+    # Every line is a label if that fits, since a vocabulary can hold a blank or a "#".
+    tidy = [label for label in labels if not _NO_LABEL.fullmatch(label)]
     # ImageNet's label files and models each come with and without a background class at the front.
-    alignments = (labels, labels[1:], ["background", *labels])
+    shortened = tidy[1:], labels[1:]
+    alignments = (labels, tidy, *shortened, ["background", *tidy], ["background", *labels])
     tensors = dict(flatten(outputs))
     for aligned in alignments:
         for name, scores in tensors.items():
             if scores.dtype.kind not in "SUc" and _class_count(scores) == len(aligned) > 0:
+                if aligned != tidy and aligned in shortened and not _FIRST_LINE_TO_DROP.search(tidy[0]):
+                    warnings.warn(f"there is one label too many, so {tidy[0]!r} is left out", stacklevel=1)
                 return name, scores.reshape(-1, len(aligned)), aligned
     shapes = ", ".join(f"{name!r} {format_shape(array.shape)}" for name, array in tensors.items())
     raise InputError(f"there are {len(labels)} labels, but no output has that many classes: {shapes}")
