@@ -117,10 +117,29 @@ def test_too_large_is_an_error_alone_and_a_line_in_a_file(cli, monkeypatch):
     assert "2 refused" in cli.succeeds("conv", "convfp16", "table.tsv").out
 
 
-def test_a_file_is_read_before_anything_runs(cli, calls):
-    Path("lines.txt").write_text("conv -n 1\nconv -n 1 -S fastest\n")
-    assert "lines.txt, line 2" in cli.refuses("conv", "lines.txt")
-    assert not calls
+def test_a_file_goes_on_after_a_bad_line(cli, monkeypatch):
+    run = opkiln.conv.run
+
+    def run_but_for_seed_7(*arguments, **keywords):
+        if keywords["seed"] == 7:
+            raise opkiln.InputError("a late error")
+        return run(*arguments, **keywords)
+
+    monkeypatch.setattr(opkiln.conv, "run", run_but_for_seed_7)
+    Path("lines.txt").write_text("conv -S fastest\nconv --seed 7\nconv\n")
+    result = cli.invoke("conv", "lines.txt", *SMALL, "-F", 1, "-i", 1, "--json", "out.json")
+    assert result.status == 2
+    assert "lines.txt, line 1: there is no solver" in result.err
+    assert "lines.txt, line 2: a late error" in result.err
+    assert [(case["line"], case["status"]) for case in reported()] == [(3, "verified")]
+    assert [bad["line"] for bad in json.loads(Path("out.json").read_text())["bad_lines"]] == [1, 2]
+
+
+def test_a_solver_of_miopens_warns_once(cli):
+    result = cli.invoke("conv", "conv", *SMALL, "-F", 3, "-i", 1, "-N", 1, "-S", "ConvOclDirectFwd")
+    assert result.status == 0 and result.out.endswith("2 verified\n")
+    (warning,) = result.err.splitlines()
+    assert warning.startswith("warning: ConvOclDirectFwd")
 
 
 def test_other_operations_are_counted(cli):

@@ -69,6 +69,7 @@ def test_short_and_long_flags_of_every_axis():
         ),
         ("conv -F 1 -_ 1", [Problem((2, 4, 8), (6, 4, 2))]),
         ("conv -F 1 -g 0 -# 0 -t 1 -S 85 -b 0 -Y 1", [Problem(X, W)]),
+        ("conv -F 1 -N 1 -M 0 -& 3 -~ 2 -J 1 --init_output_nan 1", [Problem(X, W)]),
         ("conv -F 1 -z same -p 5", [Problem(X, W, padding=(1, 0))]),
         ("conv -F 1 -z same -u 3", [Problem(X, W, stride=(3, 1))]),
         ("conv -F 1 -z same -l 2 -q 1", [Problem(X, W, dilation=(2, 1), padding=(0, 1))]),
@@ -154,11 +155,6 @@ def test_table_with_optional_cells(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("conv -n 1\n\nconv -n one", "problems.txt, line 3: -n/--batchsize"),
-        ("conv -n 1\nconv -n 1 2", "line 2: '2' is not a flag"),
-        ("conv -n 1\nconv -n '1", "line 2: No closing quotation"),
-        ("conv -n 1\nMIOpenDriver convfp64 -n 1", "line 2: expected one of conv, "),
-        ("conv -n 1\ncnov -n 1", "line 2: expected one of conv, "),
         ("conv --json x", "line 1: --json is for the whole run"),
         ("n c h w k y x strdie_x\n", "line 1: there is no column 'strdie_x'"),
         ("n c h w k y x fil_w\n", "line 1: the column 'fil_w' repeats"),
@@ -174,6 +170,58 @@ def test_table_with_optional_cells(read):
 def test_bad_files(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("conv -n one", "-n/--batchsize"),
+        ("conv -n 1 2", "'2' is not a flag"),
+        ("conv -n '1", "No closing quotation"),
+        ("conv -b 1", "-b/--bias"),
+        ("conv -S fastest", "there is no solver 'fastest'"),
+        ("MIOpenDriver convfp64 -n 1", "expected one of conv, "),
+        ("cnov -n 1", "expected one of conv, "),
+    ],
+)
+def test_a_bad_line_spoils_no_other(read, line, reason):
+    source = read(f"conv -F 1\n\n{line}\nconv -F 1")
+    assert [number for number, _ in source.cases] == [1, 4]
+    (message,) = source.errors()
+    assert f"problems.txt, line 3: {reason}" in message
+
+
+@pytest.mark.parametrize(
+    "name", ["ConvBinWinograd3x3U", "GemmFwd1x1_0_1", "fft", "ConvMPBidirectWinograd<2-3>"]
+)
+def test_miopens_solvers_leave_the_choice_open(name):
+    (case,) = cases(f"conv -F 1 -S {name}")
+    assert (case.solver, case.miopen_solver) == (None, name)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "3,8,18,16,12,6,4,Total",
+        "3,8,18,16,12,6,4,Summe",
+        "3,8,18,16,12,6,4,",
+        "Total,8,18,16,12,6,4,",
+        "TOTAL:",
+        "3,,,,,,,Grand total",
+        "2,4,9,8,6,3,2,Average",
+        "Max,4,9,8,6,3,2,",
+    ],
+)
+def test_a_row_of_totals_is_no_problem(read, row):
+    source = read(f"n,c,h,w,k,y,x,name\n1,4,9,8,6,3,2,mean\n2,4,9,8,6,3,2,total_loss\n{row}\n")
+    assert [number for number, _ in source.cases] == [2, 3]
+    assert (source.summaries, source.bad_lines) == ([4], [])
+
+
+def test_each_header_rules_the_rows_under_it(read):
+    source = read("n c h w k y x\n2 4 9 8 6 3 2\nk y x n c h w\n6 3 2 2 4 9 8\nn c h w k y ex\n2 4 9 8 6 3 2")
+    assert [case.problem for _, case in source.cases] == [Problem(X, W, "float8_e4m3fnuz")] * 2
+    assert [number for number, _ in source.bad_lines] == [5]
 
 
 def test_the_shared_table():

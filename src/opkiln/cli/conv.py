@@ -7,7 +7,16 @@ from typing import Any
 
 import typer
 
-from opkiln.cli.display import ABSENT, format_bytes, format_seconds, print_line, print_table
+from opkiln.cli.display import (
+    ABSENT,
+    BAD_INPUT,
+    format_bytes,
+    format_seconds,
+    print_error,
+    print_line,
+    print_table,
+    print_warning,
+)
 from opkiln.conv import Direction
 from opkiln.conv.driver import flags, trial
 from opkiln.conv.driver.cases import Case
@@ -34,11 +43,22 @@ def conv(context: typer.Context) -> None:
     source = read_source(given, words)
     if report:
         check_writable(report)
+    for name in dict.fromkeys(case.miopen_solver for _, case in source.cases if case.miopen_solver):
+        print_warning(f"{name} is a solver of MIOpen's, so the library chooses one of its own")
+    unread = source.errors()
+    for message in unread:
+        print_error(message)
     records = list_solvers(source) if only_list else run_cases(source)
+    for message in source.errors()[len(unread) :]:
+        print_error(message)
     if report:
-        write_whole(report, json.dumps({"cases": records, "skipped": source.skipped}, indent=1).encode())
+        bad_lines = [{"line": line, "reason": reason} for line, reason in source.bad_lines]
+        contents = {"cases": records, "skipped": source.skipped, "bad_lines": bad_lines}
+        write_whole(report, json.dumps(contents, indent=1).encode())
     if any(record.get("status") == Status.FAILED for record in records):
         raise typer.Exit(1)
+    if source.bad_lines:
+        raise typer.Exit(BAD_INPUT)
 
 
 def run_cases(source: Source) -> list[Record]:
@@ -49,35 +69,45 @@ def run_cases(source: Source) -> list[Record]:
     print_line(template.format(*_HEADINGS), "bold")
     records = []
     for line, case in source.cases:
-        outcome = trial.attempt(case)
-        row = template.format(line, case.title, case.problem.direction, *_cells(case, outcome))
-        print_line(row, _STYLES.get(outcome.status))
-        for timing in outcome.timings:
-            figures = format_seconds(timing.seconds), f"{_gigaflops(case, timing.seconds):.1f}"
-            workspace = f"workspace {format_bytes(timing.workspace)}"
-            print_line(template.format("", "", "  searched", timing.solver, *figures, "", workspace), "dim")
-        records.append(_describe(line, case) | _record(case, outcome))
+        with source.at_line(line):
+            records.append(_run_case(line, case, template))
     _print_summary(Counter(record["status"] for record in records), source)
     return records
+
+
+def _run_case(line: int | None, case: Case, template: str) -> Record:
+    outcome = trial.attempt(case)
+    row = template.format(line, case.title, case.problem.direction, *_cells(case, outcome))
+    print_line(row, _STYLES.get(outcome.status))
+    for timing in outcome.timings:
+        figures = format_seconds(timing.seconds), f"{_gigaflops(case, timing.seconds):.1f}"
+        workspace = f"workspace {format_bytes(timing.workspace)}"
+        print_line(template.format("", "", "  searched", timing.solver, *figures, "", workspace), "dim")
+    return _describe(line, case) | _record(case, outcome)
 
 
 def list_solvers(source: Source) -> list[Record]:
     records = []
     for line, case in source.cases:
-        reports, chosen = trial.solvers_of(case), trial.solver_of(case)
-        print_line(f"{f'Line {line}: ' if line else ''}{case.title}, {case.problem.direction}", "bold")
-        rows = [
-            (
-                report.name,
-                format_bytes(report.workspace),
-                "yes" + ", chosen" * (report.name == chosen) if report.applies else f"no: {report.reason}",
-            )
-            for report in reports
-        ]
-        print_table(("Solver", "Workspace", "Applies"), rows, numeric=["Workspace"])
-        answers = [_fields(report, "name", "applies", "reason", "workspace") for report in reports]
-        records.append(_describe(line, case) | {"solver": chosen, "solvers": answers})
+        with source.at_line(line):
+            records.append(_list_solvers_of(line, case))
     return records
+
+
+def _list_solvers_of(line: int | None, case: Case) -> Record:
+    reports, chosen = trial.solvers_of(case), trial.solver_of(case)
+    print_line(f"{f'Line {line}: ' if line else ''}{case.title}, {case.problem.direction}", "bold")
+    rows = [
+        (
+            report.name,
+            format_bytes(report.workspace),
+            "yes" + ", chosen" * (report.name == chosen) if report.applies else f"no: {report.reason}",
+        )
+        for report in reports
+    ]
+    print_table(("Solver", "Workspace", "Applies"), rows, numeric=["Workspace"])
+    answers = [_fields(report, "name", "applies", "reason", "workspace") for report in reports]
+    return _describe(line, case) | {"solver": chosen, "solvers": answers}
 
 
 def _row_template(source: Source) -> str:
@@ -106,11 +136,15 @@ def _cells(case: Case, outcome: Outcome) -> tuple[str, ...]:
 def _print_summary(statuses: Counter[Status], source: Source) -> None:
     total = statuses.total()
     counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status])
-    style = "bold red" if statuses[Status.FAILED] else "bold green"
+    style = "bold red" if statuses[Status.FAILED] or source.bad_lines else "bold green"
     print_line(f"{total:,} convolution{'s' * (total != 1)}: {counts}", style)
     if source.skipped:
         operations = ", ".join(f"{count:,} {name}" for name, count in source.skipped.most_common())
         print_line(f"Lines of other operations skipped: {operations}")
+    if source.summaries:
+        print_line(f"Lines of totals skipped: {', '.join(map(str, source.summaries))}")
+    if source.bad_lines:
+        print_line(f"Lines with errors: {', '.join(str(line) for line, _ in source.bad_lines)}", "bold red")
 
 
 def _describe(line: int | None, case: Case) -> Record:

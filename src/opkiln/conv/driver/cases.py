@@ -1,5 +1,6 @@
 """From the flags of one command to its convolutions, one for each direction."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ _DIRECTIONS = {
 }
 """The bit in `--forw`, and the flags' names for the two operands and the result."""
 _CASTS = {"in": "in_cast_type", "fil": "wei_cast_type", "out": "out_cast_type"}
+_MIOPEN_SOLVER = re.compile(r"(transposed)?conv|gemm|fft", re.IGNORECASE)
+"""How their names begin: ConvBinWinograd3x3U, GemmFwd1x1_0_1, fft."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Case:
     """For the two operands and the result: the problem's axes, in the order in which they are stored."""
     title: str
     solver: str | None
+    miopen_solver: str | None
+    """One of MIOpen's own that was asked for. The library chooses in its place."""
     search: bool
     iterations: int | None
     verify: bool
@@ -56,11 +61,13 @@ def _case(settings: Settings, direction: Direction) -> Case:
     space = _space(settings)
     layout = f"N{space}C" if channels_last else f"NC{space}"
     problem = _problem(settings, direction, layout)
+    solver, miopen_solver = _solvers(settings)
     return Case(
         problem,
         orders=tuple(tuple(map(layout.index, axes)) for axes in stored),
         title=_title(settings, problem),
-        solver=_solver(settings),
+        solver=solver,
+        miopen_solver=miopen_solver,
         search=bool(settings["search"]),
         iterations=settings["iter"],
         verify=bool(settings["verify"]),
@@ -71,13 +78,16 @@ def _case(settings: Settings, direction: Direction) -> Case:
     )
 
 
-def _solver(settings: Settings) -> str | None:
-    """Names are checked here, so that a mistake late in a file stops the run before it starts."""
+def _solvers(settings: Settings) -> tuple[str | None, str | None]:
+    """Ours and MIOpen's, of which at most one is named. Any other name is likely a misspelling."""
     known = Machine(settings["backend"], settings["threads"]).open().solvers
-    solver = settings["solution"]
-    if solver and solver not in known:
-        raise InputError(f"there is no solver {solver!r}; choose from {', '.join(known)}")
-    return solver
+    if not (name := settings["solution"]):
+        return None, None
+    if (ours := name.lower().replace("-", "_")) in known:
+        return ours, None
+    if _MIOPEN_SOLVER.match(name):
+        return None, name
+    raise InputError(f"there is no solver {name!r}; choose from {', '.join(known)}")
 
 
 def _problem(settings: Settings, direction: Direction, layout: str) -> Problem:

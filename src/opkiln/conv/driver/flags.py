@@ -62,7 +62,7 @@ def _one_of(choices: Collection[str]) -> Callable[[str], str]:
 
 def _solver(text: str) -> str | None:
     """MIOpen's numbers name its own kernels, so any number leaves the choice to the library."""
-    return None if text.removeprefix("-").isdecimal() else text.lower().replace("-", "_")
+    return None if text.removeprefix("-").isdecimal() else text
 
 
 def _each_axis(shorts: str, name: str, default: int, help: str) -> list[Flag]:
@@ -108,7 +108,9 @@ _RUNNING = (
     Flag("i", "iter", _whole(1), None, "timed calls; without it, up to 10 in about 2 s"),
     Flag("V", "verify", _switch, 1, "1 verifies against float64"),
     Flag("s", "search", _switch, 0, "1 times every solver, and remembers the fastest"),
-    Flag("S", "solution", _solver, None, "a solver's name; a number lets the library choose", ("solver",)),
+    Flag(
+        "S", "solution", _solver, None, "one of our solvers; for MIOpen's, the library chooses", ("solver",)
+    ),
     Flag("", "backend", str, "cpu", "cpu, gpu or reference"),
     Flag("", "threads", _whole(0, 1024), 0, "0 means one per usable CPU"),
     Flag("", "seed", _whole(0, (1 << 32) - 1), 0, "of operands, sampled positions and stochastic rounding"),
@@ -120,6 +122,11 @@ _IGNORED = (
     Flag("o", "dump_output", str, None, "no tensor is written to a file"),
     Flag("C", "verification_cache", str, None, "the reference is computed each time"),
     Flag("G", "gpualloc", str, None, "operands are in main memory"),
+    Flag("N", "init_output_nan", str, None, "the result always starts as NaN"),
+    Flag("M", "math_type", str, None, "float32 is never narrowed to TF32"),
+    Flag("&", "tuning_policy", str, None, "only -s 1 searches"),
+    Flag("~", "gpubuffer_check", str, None, "buffers have no guard pages"),
+    Flag("J", "use_hip_graph", str, None, "the back end decides what it replays"),
 )
 _LACKING = (
     Flag("b", "bias", str, "0", "a bias"),

@@ -32,6 +32,24 @@ class Source:
     """Each with the number of its line."""
     skipped: Counter[str] = field(default_factory=Counter)
     """How many lines there are of each of MIOpenDriver's other operations."""
+    summaries: list[int] = field(default_factory=list)
+    """The lines of a table's rows that only sum up others."""
+    bad_lines: list[tuple[int | None, str]] = field(default_factory=list)
+    """The number of each, and what is wrong with it."""
+
+    @contextlib.contextmanager
+    def at_line(self, number: int | None) -> Iterator[None]:
+        """An error in a file is noted, and ends only the work on its line."""
+        try:
+            yield
+        except OpkilnError as error:
+            if self.path is None:
+                raise
+            if (number, str(error)) not in self.bad_lines:  # each direction may raise the same
+                self.bad_lines.append((number, str(error)))
+
+    def errors(self) -> list[str]:
+        return [f"{self.path}, line {number}: {reason}" for number, reason in self.bad_lines]
 
 
 def read_source(given: Settings, words: Sequence[str]) -> Source:
@@ -66,6 +84,8 @@ def read_file(path: Path, overrides: Settings) -> Source:
         _read_commands(source, commands if is_log else lines, overrides)
     else:
         _read_table(source, lines, overrides)
+    if source.bad_lines and not source.cases:
+        raise InputError(source.errors()[0])
     if not source.cases:
         raise InputError(
             f"{path} holds no convolutions: expected lines such as `MIOpenDriver conv -n 16 ...`, "
@@ -88,7 +108,7 @@ def _lines(text: str) -> Lines:
 
 def _read_commands(source: Source, lines: Lines, overrides: Settings) -> None:
     for number, line in lines:
-        with _blaming(source, number):
+        with _reading(source, number):
             operation, *words = shlex.split(_PROGRAM.split(line)[-1]) or [""]
             if operation in TYPE_WORDS:
                 settings = _read_flags(words) | {"type": operation} | overrides
@@ -116,19 +136,22 @@ def _read_flags(words: Sequence[str]) -> Settings:
 def _read_table(source: Source, lines: Lines, overrides: Settings) -> None:
     table = None
     for number, line in lines:
-        with _blaming(source, number):
-            if table is None:  # what is above the header is a title
-                table = tables.Table(line, overrides) if tables.is_header(line) else None
+        with _reading(source, number):
+            if tables.is_header(line):
+                table = None  # if this header is bad, the one before must not be taken for it
+                table = tables.Table(line, overrides)
+            elif table is None:
+                continue  # a title, or a row under a bad header
+            elif table.is_summary(line):
+                source.summaries.append(number)
             elif settings := table.row(line):
                 source.cases += [(number, case) for case in cases_of(settings)]
 
 
 @contextlib.contextmanager
-def _blaming(source: Source, number: int) -> Iterator[None]:
-    place = f"{source.path}, line {number}"
-    try:
-        yield
-    except OpkilnError as error:
-        raise error.at(place) from None
-    except (ValueError, csv.Error) as error:  # bad quoting
-        raise InputError(f"{place}: {error}") from None
+def _reading(source: Source, number: int) -> Iterator[None]:
+    with source.at_line(number):
+        try:
+            yield
+        except (ValueError, csv.Error) as error:  # bad quoting
+            raise InputError(str(error)) from None

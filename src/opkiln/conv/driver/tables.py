@@ -34,6 +34,9 @@ _COLUMNS = {
 }
 _REMARKS = ("name", "layer", "note", "notes", "comment", "comments", "remarks")
 _LEAST_HEADINGS = 3
+_TOTAL = re.compile(r"(\w+ )?(sub-?)?(totals?|average)( \(.*\))?:?", re.IGNORECASE)
+_STATISTIC = re.compile(r"(sum|mean|avg|median|min|max|count):?", re.IGNORECASE)
+"""These can be the names of layers too, so they mark a summary only where a number belongs."""
 
 
 def is_header(line: str) -> bool:
@@ -60,13 +63,24 @@ class Table:
                     "dilation_x and their twins in y, or the long name of a flag"
                 )
         self._defaults: Settings = {"type": "convfp8", "forw": 1, "spatial_dim": 3 if "in_d" in names else 2}
+        self._sizes_above: list[list[int]] = []
+
+    def is_summary(self, line: str) -> bool:
+        """Whether a row only sums up those above: by its label, or in any language by its numbers."""
+        cells = _cells(line, self._delimiter)
+        if any(map(_TOTAL.fullmatch, cells)) or any(map(_STATISTIC.fullmatch, self._size_cells(cells))):
+            return True
+        sums = [sum(column) for column in zip(*self._sizes_above, strict=False)]
+        return len(self._sizes_above) > 1 and len(sums) >= _LEAST_HEADINGS and self._sizes(cells) == sums
 
     def row(self, line: str) -> Settings | None:
-        """None for a row without a problem: an empty one, or the header again."""
+        """None for an empty row."""
         cells = _cells(line, self._delimiter)
         width = len(self._headings)
-        if not any(cells) or list(map(_heading, cells[:width])) == self._headings:
+        if not any(cells):
             return None
+        if sizes := self._sizes(cells):
+            self._sizes_above.append(sizes)
         if any(cells[width:]) or (len(cells) < width and not self._ends_in_remarks(len(cells))):
             raise InputError(f"the row has {len(cells)} cells, and the header {width}")
         settings = dict(self._defaults)
@@ -79,6 +93,14 @@ class Table:
         if missing := [c for c, name in needed.items() if name not in settings and c not in unused]:
             raise InputError(f"the row has no value for {', '.join(missing)}")
         return settings
+
+    def _size_cells(self, cells: list[str]) -> list[str]:
+        pairs = zip(self._headings, cells, strict=False)
+        return [cell for heading, cell in pairs if _COLUMNS.get(heading) in _SIZES.values()]
+
+    def _sizes(self, cells: list[str]) -> list[int] | None:
+        texts = [cell.removesuffix(".0") for cell in self._size_cells(cells)]
+        return list(map(int, texts)) if all(map(str.isdecimal, texts)) else None
 
     def _ends_in_remarks(self, start: int) -> bool:
         return all(heading in _REMARKS for heading in self._headings[start:])

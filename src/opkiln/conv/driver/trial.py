@@ -71,6 +71,8 @@ def attempt(case: Case) -> Outcome:
         return _run(case)
     except (ResourceError, UnsupportedError) as error:
         return Outcome(Status.REFUSED, str(error))
+    except MemoryError:
+        return Outcome(Status.REFUSED, "out of memory")
 
 
 def scale_of(problem: Problem) -> float:
