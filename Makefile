@@ -5,11 +5,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SHARED ?= ../shared
 BACKENDS ?= reference cpu
-check = for backend in $(BACKENDS); do $(BIN)/opkiln check $(1) --backend $$backend || exit 1; done
+check = for backend in $(BACKENDS); do $(BIN)/opkiln check $(1) --strict --backend $$backend || exit 1; done
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint conformance gpu ray bench
+.PHONY: run test lint conformance models gpu ray bench
 
 run: $(VENV)/.has-runtime
 	$(BIN)/opkiln run examples/digits/digits.onnx examples/digits/digit.png --labels examples/digits/labels.txt
@@ -30,6 +30,10 @@ conformance: $(VENV)/.has-runtime
 	$(if $(wildcard $(SHARED)/pitfalls),$(call check,$(SHARED)/pitfalls),@echo "no $(SHARED)/pitfalls: skipped")
 	$(if $(wildcard $(SHARED)/ortweb),$(call check,$(SHARED)/ortweb --skip conformance/ortweb.skip),@echo "no $(SHARED)/ortweb: skipped")
 	$(if $(wildcard $(SHARED)/nnapi),$(call check,$(SHARED)/nnapi),@echo "no $(SHARED)/nnapi: skipped")
+
+# Downloads MiniLM once, and fails if it cannot.
+models: $(VENV)/.has-test $(VENV)/.has-hub
+	OPKILN_REAL_MODELS=1 $(BIN)/pytest tests/models/test_onnx_models.py -k minilm
 
 # On a GPU if PyTorch is installed and finds one, and otherwise under Triton's interpreter.
 gpu: $(VENV)/.has-test $(VENV)/.has-triton

@@ -1,4 +1,7 @@
-"""Real models against ONNX Runtime. They take 1.1 GB and the `bench` extra, so they are opt-in."""
+"""Real models against ONNX Runtime. They take 1.1 GB and the `bench` extra, so they are opt-in.
+
+`make models` runs those of MiniLM, which need only the `hub` extra.
+"""
 
 import os
 
@@ -58,6 +61,15 @@ def test_one_plan_serves_every_size(name, draw, sizes, plans):
     for size in sizes:
         assert_agree(ours, peer, draw(np.random.default_rng(0), *size))
     assert len(plans) == 1
+
+
+def test_minilm_agrees_on_a_padded_batch_and_has_no_host_step():
+    ours, peer = sessions("minilm-1x128")
+    feeds = sentences(np.random.default_rng(0), 4, 24)
+    for row, length in enumerate((24, 17, 5, 1)):
+        feeds["attention_mask"][row, length:] = feeds["input_ids"][row, length:] = 0
+    assert_agree(ours, peer, feeds)
+    assert not any(step.host for step in ours.profile(feeds, 1))
 
 
 def test_piper_speaks_alike_at_every_length():
