@@ -6,6 +6,9 @@ from opkiln.backends.cpu.target import runnable_targets
 from opkiln.backends.gpu.device import Pointer
 from opkiln.backends.gpu.opening import open_device
 from opkiln.conv import execution
+from opkiln.graph import verify
+
+verify.is_on = True
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -8,6 +8,7 @@ import onnx.parser
 import pytest
 
 import opkiln
+from guarded_memory import guarded
 from opkiln.graph import Value, dtypes
 from opkiln.session.inference import make_backend
 from opkiln.session.program import Program
@@ -36,14 +37,14 @@ def onnx_session(text, opset=21, backend="cpu"):
     return opkiln.InferenceSession(onnx_model(text, opset), backend=backend)
 
 
-def program(build, declared, backend=COMPILED, threads=2):
+def program(build, declared, backend=COMPILED, threads=2, keeps_float32=False):
     """`build(*values)`, written with `opkiln.ops`, as a function on a list of arrays."""
 
     def lower(inputs):
         results = build(*inputs)
         return [results] if isinstance(results, Value) else list(results)
 
-    return Program(make_backend(backend, opkiln.SessionOptions(threads)), lower, declared)
+    return Program(make_backend(backend, opkiln.SessionOptions(threads)), lower, declared, keeps_float32)
 
 
 def steps_of(build, *arrays, backend="cpu"):
@@ -67,10 +68,11 @@ def assert_same(actual, expected, tolerance=None):
 
 
 def check_twins(build, *arrays, dynamic=True, tolerance=None, backend=COMPILED):
-    """Generated code agrees with the NumPy reference. Returns its results."""
+    """Generated code agrees with the NumPy reference, and stays inside its arrays. Returns its results."""
     declared = [None if dynamic else x.shape for x in arrays]
     expected = program(build, declared, "reference")(arrays)
-    actual = program(build, declared, backend)(arrays)
+    with guarded():
+        actual = program(build, declared, backend)(arrays)
     for got, wanted in zip(actual, expected, strict=True):
         assert_same(got, wanted, tolerance)
     return actual

@@ -15,6 +15,7 @@ from opkiln.conv import execution, search
 
 PROBLEM = conv.Problem((1, 8, 10, 10), (8, 8, 3, 3), padding=1)
 GEOMETRY = "image=1x10x10x8 other=3x3x8x8 size=3x3 stride=1x1 dilation=1x1 before=1x1 after=1x1 groups=1"
+LEARNED = np.random.default_rng(0).standard_normal((8, 8, 3, 3), np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -31,10 +32,10 @@ def execute(database, script):
         db.executescript(script)
 
 
-def session_kernel(options=None):
+def session_kernel(options=None, filters=LEARNED, batch=1):
     model = onnx_model("g (float[N,8,10,10] x) => (float[N,8,10,10] y) { y = Conv<pads=[1,1,1,1]>(x, w) }")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((8, 8, 3, 3), np.float32), "w"))
-    steps = opkiln.InferenceSession(model, options).profile({"x": np.ones(PROBLEM.x_shape, np.float32)}, 1)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(filters, "w"))
+    steps = opkiln.InferenceSession(model, options).profile({"x": np.ones((batch, 8, 10, 10), np.float32)}, 1)
     return max(steps, key=lambda step: step.flops).kernel
 
 
@@ -49,7 +50,8 @@ def test_sessions_consult_what_find_recorded(database):
     assert session_kernel() == "conv"
     conv.find(PROBLEM)
     execute(database, "UPDATE timings SET seconds = 0 WHERE solver = 'winograd'")
-    assert session_kernel() == "winograd"
+    assert session_kernel() == session_kernel(batch=3) == "winograd"
+    assert session_kernel(filters=np.ones_like(LEARNED)) == "conv"
     assert session_kernel(opkiln.SessionOptions(graph_optimization_level=0)) == "conv"
 
 

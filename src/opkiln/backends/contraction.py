@@ -322,8 +322,8 @@ def merged(loops: Sequence[Loop], side: str) -> list[Loop]:
 
 
 def distance(stride: Dim) -> float:
-    """For ordering loops, innermost last. Any order is right, so the example's sizes may decide."""
-    return abs(dims.example(stride)) or math.inf
+    """For ordering loops, innermost last. Any order is right, so typical sizes may decide."""
+    return abs(dims.typical(stride)) or math.inf
 
 
 def summed_loops(nest: Nest) -> list[Loop]:
@@ -331,7 +331,7 @@ def summed_loops(nest: Nest) -> list[Loop]:
     loops = nest.of(Role.SUM)
 
     def ordered(side: str) -> list[Loop]:
-        return sorted(loops, key=lambda loop: (-distance(getattr(loop, side)), dims.example(loop.extent)))
+        return sorted(loops, key=lambda loop: (-distance(getattr(loop, side)), dims.typical(loop.extent)))
 
     return max(map(ordered, ("left", "right")), key=_locality)
 
@@ -344,10 +344,10 @@ _LONG_RUN = 16
 
 
 def run_length(loops: Sequence[Loop], side: str) -> int:
-    """How many consecutive elements of an operand the innermost loops read, in the example."""
+    """How many consecutive elements of an operand the innermost loops read, at typical sizes."""
     length = 1
     for loop in reversed(loops):
-        if dims.example(getattr(loop, side)) != length:
+        if dims.typical(getattr(loop, side)) != length:
             break
-        length *= dims.example(loop.extent)
+        length *= dims.typical(loop.extent)
     return length

@@ -67,6 +67,8 @@ class Backend(ABC):
     """Its ways of computing a convolution."""
     is_gpu = False
     """Whether its plans take tensors that are on a GPU. Given any, they leave their results there."""
+    keeps_float32 = True
+    """Whether a 16-bit model is to run in float32 between its operators."""
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
@@ -94,8 +96,11 @@ class Backend(ABC):
         """The one that was asked for, or the one that was fastest when tuned, or a guess."""
         if self.options.solver:
             return self.solvers[self.options.solver]
-        tuned = self.solvers.get(tuning.winner(self.processor, conv.key)) if self.options.optimize else None
-        return tuned if tuned and not tuned.obstacle(conv) else self.guess_solver(conv)
+        if self.options.optimize:
+            tuned = self.solvers.get(tuning.winner(self.processor, conv.dynamic_key or conv.key))
+            if tuned and not tuned.obstacle(conv) and (tuned.is_exact or not conv.needs_exact):
+                return tuned
+        return self.guess_solver(conv)
 
 
 def bind_inputs(graph: Graph, arguments: Sequence[Any]) -> dict[Atom, int]:

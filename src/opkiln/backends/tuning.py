@@ -25,19 +25,25 @@ CREATE TABLE timings (
     PRIMARY KEY (processor, problem, solver)
 )"""
 
+_WINNER = """
+SELECT solver, MIN(seconds) AS best FROM timings WHERE processor = ? AND problem GLOB ?
+GROUP BY problem ORDER BY best DESC LIMIT 1"""
+
 
 def location() -> Path:
     return Path(os.environ.get("OPKILN_TUNING_DB") or platformdirs.user_data_path("opkiln") / "tuning.sqlite")
 
 
 def winner(processor: str, problem: str) -> str:
-    """The fastest solver on record, or "". A database that cannot be read costs only speed."""
+    """The fastest solver on record, or "". A database that cannot be read costs only speed.
+
+    A `*` in `problem` stands for any size. Of the problems that match, the one that takes longest decides.
+    """
     if not os.path.exists(location()):  # noqa: PTH110 (pathlib's raises in a folder that is closed to us)
         return ""
     try:
         with _transaction("DEFERRED") as db:
-            query = "SELECT solver FROM timings WHERE processor = ? AND problem = ? ORDER BY seconds LIMIT 1"
-            found = db.execute(query, (processor, problem)).fetchone() if _has_table(db) else None
+            found = db.execute(_WINNER, (processor, problem)).fetchone() if _has_table(db) else None
     except InputError as error:
         warnings.warn(f"{error}; solvers are guessed", stacklevel=1)
         return ""

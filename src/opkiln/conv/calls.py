@@ -8,7 +8,7 @@ import numpy as np
 
 from opkiln.backends.gpu.opening import open_device
 from opkiln.conv import memory
-from opkiln.conv.execution import Execution, Machine, execution
+from opkiln.conv.execution import Execution, Machine, exact_solver, execution
 from opkiln.conv.problem import Direction, Problem
 from opkiln.errors import InputError, ResourceError
 from opkiln.session.devices import adopt, is_on_gpu, shared
@@ -130,7 +130,10 @@ def run(
     first, second = map(
         _operand, problem.operand_names, (first, second), problem.operand_shapes, problem.operand_types
     )
-    chosen = execution(problem, Machine(backend, threads), solver)
+    machine = Machine(backend, threads)
+    chosen = execution(problem, machine, solver)
+    if solver is None and chosen.rounding_would_show(first, second):
+        chosen = execution(problem, machine, exact_solver(problem, machine).name)
     chance = int(seed) if rounding == "stochastic" else None
     if any(map(is_on_gpu, (first, second, out))):
         return _run_on_gpu(chosen, first, second, out, factor, chance)

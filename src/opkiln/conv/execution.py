@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opkiln.backends import exactness
 from opkiln.backends.gpu.device import DeviceTensor
 from opkiln.backends.plan import Backend
 from opkiln.backends.solvers import Solver
@@ -61,6 +62,10 @@ def require_solver(problem: Problem, machine: Machine, name: str | None) -> Solv
     return solver
 
 
+def exact_solver(problem: Problem, machine: Machine) -> Solver:
+    return machine.open().choose_solver(replace(arrange(problem).conv, needs_exact=True))
+
+
 class _Part(NamedTuple):
     """One call of a plan."""
 
@@ -83,6 +88,12 @@ class Execution:
     @property
     def takes_gpu(self) -> bool:
         return self._backend.is_gpu
+
+    def rounding_would_show(self, first: np.ndarray, second: np.ndarray) -> bool:
+        if self.solver.is_exact:
+            return False
+        _, swapped, _, filter_order, _ = self._arrangement
+        return exactness.are_designed((first if swapped else second).transpose(filter_order))
 
     def run(
         self, first: np.ndarray, second: np.ndarray, out: np.ndarray, scale: float, seed: int | None

@@ -34,6 +34,8 @@ Declared = Sequence[int | str | None] | None
 
 Lowering = Callable[[list[Value]], list[Value]]
 Program = Callable[[Sequence[Any]], list[Any]]
+Interceptor = Callable[[Op, Sequence[Value]], Value | None]
+"""Is offered each operation that is applied, and may build something else in its place."""
 
 
 class Specialiser(Protocol):
@@ -53,8 +55,14 @@ def current() -> Builder:
 
 
 class Builder:
-    def __init__(self, specialise: Specialiser | None = None, parent: Builder | None = None) -> None:
+    def __init__(
+        self,
+        specialise: Specialiser | None = None,
+        parent: Builder | None = None,
+        interceptor: Interceptor | None = None,
+    ) -> None:
         self.parent = parent
+        self.interceptor: Interceptor | None = parent.interceptor if parent else interceptor
         self.specialise: Specialiser | None = parent.specialise if parent else specialise
         self.guards: Guards = parent.guards if parent else Guards()
         self.sources: tuple[str, ...] = parent.sources if parent else ()
@@ -113,7 +121,8 @@ class Builder:
         return evaluate_example(value, self.examples)
 
     def apply(self, op: Op, *inputs: Value) -> Value:
-        return self.node(op, *inputs).output
+        intercepted = self.interceptor(op, inputs) if self.interceptor else None
+        return intercepted or self.node(op, *inputs).output
 
     def node(self, op: Op, *inputs: Value) -> Node:
         if op.foldable and (twin := self._shared.get((op, inputs))):
@@ -146,7 +155,11 @@ class Builder:
             return self.symbol(example)
         # Exports reuse a name for dims that differ, so a name is shared only while the sizes agree.
         if (declared, example) not in self._named:
-            self._named[declared, example] = dims.symbol(declared, example)
+            symbol = dims.symbol(declared, example)
+            for (name, _), namesake in self._named.items():
+                if name == declared:
+                    self.guards.equal(symbol, namesake)  # a call in which they agree gets its own plan
+            self._named[declared, example] = symbol
         return self._named[declared, example]
 
 

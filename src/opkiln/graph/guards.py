@@ -33,6 +33,7 @@ class Guards:
 
     def __init__(self, recorded: Iterable[Guard] = ()) -> None:
         self.recorded = list(recorded)
+        self._is_recorded = set(self.recorded)
         self.replacements: dict[Atom, Dim] = {}
         self.simplify = dims.Substitution(self.replacements)
         """Rewrites a dim with the equalities that the guards have established."""
@@ -74,7 +75,8 @@ class Guards:
         return value
 
     def _record(self, guard: Guard) -> None:
-        if guard not in self.recorded:
+        if guard not in self._is_recorded:
+            self._is_recorded.add(guard)
             self.recorded.append(guard)
 
     def _solve(self, zero: Expr) -> None:

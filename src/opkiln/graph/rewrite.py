@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable
 
+from opkiln.graph import verify
 from opkiln.graph.builder import Builder, current
 from opkiln.graph.guards import Guards
 from opkiln.graph.nodes import Graph, Node, Region, Value
@@ -22,6 +23,8 @@ def rewrite(graph: Graph, rule: Rule, guards: Guards | None = None) -> Graph:
     with Builder():
         result = _rewrite(graph, rule, guards if guards and guards.replacements else None, {})
     result.guards, result.signature = graph.guards, graph.signature
+    if verify.is_on:
+        verify.verify(result, after=getattr(rule, "__qualname__", repr(rule)))
     return result
 
 

@@ -149,7 +149,8 @@ class Workspace:
             def lower(values: list[Value]) -> list[Value]:
                 return model.lower(dict(zip(fed, values, strict=True)), fetch)
 
-            self._programs[key] = Program(self._backend, lower, [*self._declared.values(), *state_shapes])
+            declared = [*self._declared.values(), *state_shapes]
+            self._programs[key] = Program(self._backend, lower, declared, self._backend.keeps_float32)
         return self._programs[key]
 
     def _info(self, index: int) -> TensorInfo:

@@ -16,6 +16,7 @@ import numpy as np
 from opkiln.errors import InputError, ModelError
 from opkiln.graph import Dim, DType, Expr, Op, Shape, TensorType, Value, current, dims, dtypes
 from opkiln.graph.builder import SMALL
+from opkiln.graph.evaluate import evaluate
 from opkiln.graph.nodes import OPERATORS
 from opkiln.ops import scalar_math
 from opkiln.ops.checks import require_same_type
@@ -23,6 +24,8 @@ from opkiln.ops.creation import constant, from_dims, symbolic_operands
 from opkiln.ops.views import align, broadcast_shapes
 
 Operand = Value | Expr | float | np.ndarray | np.generic
+
+HALVES = dtypes.float16, dtypes.bfloat16
 
 
 class Function(NamedTuple):
@@ -118,6 +121,17 @@ class Cast(Pointwise):
 
 
 @dataclass(frozen=True)
+class LazyCast(Cast):
+    """From float32 to a 16-bit float, for only those readers that need the 16 bits. See `halves`."""
+
+    folds_eagerly = False
+
+    @property
+    def name(self) -> str:
+        return "cast"
+
+
+@dataclass(frozen=True)
 class Bitcast(Pointwise):
     """The same bits as another type of the same width."""
 
@@ -148,7 +162,16 @@ def as_value(operand: Operand, dtype: DType) -> Value:
     """A value as it is; anything else as a tensor of `dtype`."""
     if isinstance(operand, Value):
         return operand
-    return cast(from_dims(operand), dtype) if isinstance(operand, Expr) else constant(operand, dtype)
+    if isinstance(operand, Expr):
+        return cast(from_dims(operand), dtype)
+    value = constant(operand, dtype)
+    if (
+        dtype in HALVES
+        and current().interceptor
+        and not np.array_equal(evaluate(value).astype(float), operand)
+    ):
+        return cast(constant(operand, dtypes.float32), dtype)  # an epsilon must not round to zero
+    return value
 
 
 def pointwise(op: Pointwise, *operands: Value) -> Value:
@@ -181,8 +204,21 @@ def elementwise(function: str, *operands: Operand) -> Value:
         raise ModelError(f"{function} is not defined for {dtypes.name(dtype)}")
     if function in _ON_DIMS and (tables := _small_symbolic(*values)):
         result = np.frompyfunc(_ON_DIMS[function], len(tables), 1)(*tables)
-        return constant(result, dtypes.bool_) if FUNCTIONS[function].is_test else from_dims(result, dtype)
+        if FUNCTIONS[function].is_test:
+            return constant(result, dtypes.bool_)
+        if not any(_wraps(dim, dtype) for dim in np.array(result, object).flat):
+            return from_dims(result, dtype)
     return pointwise(Elementwise(function), *values)
+
+
+def _wraps(dim: Dim, dtype: DType) -> bool:
+    """Whether it is beyond the type's range. Dims are exact, so only a tensor can then stand for it."""
+    # Sums and products of sizes do not reach the limits of int64 without the help of a huge number.
+    if dtype == dtypes.int64 and all(-(1 << 31) < number < 1 << 31 for number in dims.terms(dim).values()):
+        return False
+    low, high = map(int, dtypes.finite_range(dtype))
+    guards = current().guards
+    return not (guards.at_most(low, dim) and guards.at_most(dim, high))
 
 
 def _small_symbolic(*values: Value) -> list[np.ndarray] | None:
@@ -255,6 +291,18 @@ def cast(x: Value, dtype: DType) -> Value:
         ):
             return from_dims(tables[0], dtype)
     return pointwise(Cast(dtype), x)
+
+
+def rounding_cast(x: Value, dtype: DType) -> Value:
+    """A cast that the model itself asks for. Unlike `cast`, it rounds even where float32 is kept."""
+    x = unrounded(x)
+    if dtype in HALVES and x.dtype != dtype and _kind(x.dtype) in "fib":
+        return current().node(Cast(dtype), x).output
+    return cast(x, dtype)
+
+
+def unrounded(x: Value) -> Value:
+    return x.inputs[0] if isinstance(x.op, LazyCast) else x
 
 
 def widen(x: Value) -> Value:

@@ -20,6 +20,7 @@ from opkiln.ops.arithmetic import (
     equal,
     pointwise,
     round,
+    rounding_cast,
     sign,
     where,
     widen,
@@ -109,7 +110,8 @@ def quantize(x: Value, scale: Operand, zero_point: Value, rounding: Rounding = "
     scale = as_value(scale, x.dtype)
     require_same_type(x, scale)
     if dtypes.is_float(zero_point.dtype):
-        shifted = widen(x / scale) + cast(zero_point, dtypes.arithmetic_type(x.dtype))
+        steps = widen(rounding_cast(x / scale, x.dtype))
+        shifted = steps + cast(zero_point, steps.dtype)
         return cast(clip(shifted, *dtypes.finite_range(zero_point.dtype)), zero_point.dtype)
     return pointwise(Quantize(rounding), x, scale, zero_point)
 

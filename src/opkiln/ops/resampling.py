@@ -139,7 +139,7 @@ def resample(
     """Read each given axis at a float64 vector of positions. Integers are rounded once, at the end."""
 
     def growth(axis: int) -> float:
-        return dims.example(positions[axis].size) / max(dims.example(x.shape[axis]), 1)
+        return dims.typical(positions[axis].size) / max(dims.typical(x.shape[axis]), 1)
 
     # Shrink early and grow late. Among equals, the axis with scattered reads meets the least data.
     axes = sorted(positions, key=lambda axis: (growth(axis), axis if growth(axis) < 1 else -axis))

@@ -198,6 +198,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             elif 1 in (dims.example(dim), dims.example(so_far)):
                 one, result[axis] = (dim, so_far) if dims.example(dim) == 1 else (so_far, dim)
                 guards.fix(one)
+                guards.equal(result[axis], 1)  # were both 1, the case above would apply
             else:
                 listed = " and ".join(map(spell, shapes))
                 raise misfit(f"shapes {listed} do not broadcast", dim, so_far)
@@ -221,7 +222,7 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
     require_extents(shape)
     guards = current().guards
     fits = x.rank <= len(shape) and all(
-        mine == 1 or guards.equal(mine, dim if dims.example(mine) == dims.example(dim) else 1)
+        mine == 1 or guards.equal(mine, dim) or guards.equal(mine, 1)
         for mine, dim in zip(reversed(x.shape), reversed(shape), strict=False)
     )
     if not fits:

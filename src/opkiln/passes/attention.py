@@ -2,7 +2,7 @@
 
     softmax(adjust(q @ kT)) @ v
 
-`adjust` is any run of scalings, added biases and masks. Scalings of `q` and `k` themselves join it.
+`adjust` is any run of scalings, added biases and masks. A scaling of `k` moves to `q`.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import numpy as np
 from opkiln import ops
 from opkiln.graph import DType, Node, Op, TensorType, Value, current, dtypes
 from opkiln.graph.rewrite import Uses
-from opkiln.passes.matching import operands_of, with_number
+from opkiln.passes.matching import operands_of, peel_views, through_views, with_number
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,9 @@ def recognise_attention(node: Node, uses: Uses, types: tuple[DType, ...] = (dtyp
     if softmax.op != ops.Softmax() or uses[weights] != 1 or not (found := _unwind(softmax.inputs[0], uses)):
         return None
     product, adjustments = found
-    (q, q_scale), (keys, k_scale) = (
-        _unscaled(x, uses) if x.dtype == dtypes.float32 else (x, 1) for x in product.inputs
-    )
+    q, keys = _with_scale_on_queries(*product.inputs, uses)
     if keys.is_constant or v.is_constant or not q.rank == keys.rank == v.rank:
         return None  # stored operands are better packed once
-    if q_scale * k_scale != 1:
-        adjustments.insert(0, ("mul", [ops.constant(q_scale * k_scale, dtypes.float32)]))
     builder = current()
     builder.sources = tuple(
         source for x in (product, softmax, node.output) if x.node for source in x.node.sources
@@ -96,18 +92,26 @@ def _unwind(scores: Value, uses: Uses, depth: int = 6) -> tuple[Value, list[tupl
     return None
 
 
+def _with_scale_on_queries(q: Value, keys: Value, uses: Uses) -> tuple[Value, Value]:
+    """Queries are packed anyway, and can be scaled on the way, while keys are best read where they lie.
+
+    The scale stays ahead of the product, which the model may have put it there to keep finite.
+    """
+    (plain_q, q_scale), (plain_keys, k_scale) = _unscaled(q, uses), _unscaled(keys, uses)
+    return (q, keys) if q_scale * k_scale == 1 else (plain_q * (q_scale * k_scale), plain_keys)
+
+
 def _unscaled(x: Value, uses: Uses) -> tuple[Value, float]:
-    """`x` as another value times a number. The scaling may lie behind views."""
-    if uses[x] == 1 and not x.is_constant:
-        inner, number = with_number(x, "mul")
-        if inner is not None and _is_moderate(number):
-            return inner, number or 1
-        if isinstance(x.op, ops.View):
-            inner, scale = _unscaled(x.inputs[0], uses)
-            return current().apply(x.op, inner), scale
-    return x, 1
+    """`x` as another value times a number that shrinks it. The scaling may lie behind views."""
+    scaled, views = peel_views(x)
+    inner, number = with_number(scaled, "mul")
+    if x.dtype != dtypes.float32 or x.is_constant or any(uses[y] != 1 for y in (scaled, *views)):
+        return x, 1
+    if inner is None or number is None or not _is_moderate(number) or abs(number) > 1:
+        return x, 1
+    return through_views(inner, views), number
 
 
 def _is_moderate(number: float | None) -> bool:
-    """Whether scaling by it earlier or later can neither overflow nor vanish for ordinary data."""
+    """Whether it is so far from the ends of the range that its reciprocal, or its square, is too."""
     return number is not None and 2**-12 < abs(number) < 2**12

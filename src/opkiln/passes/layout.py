@@ -14,6 +14,8 @@ from opkiln.ops.views import inverse
 from opkiln.passes.matching import is_row
 
 T = TypeVar("T")
+_MAX_EPILOGUE = 48
+"""More operations than this would not all fuse into a matmul anyway."""
 
 
 def sink_views(node: Node, uses: Uses) -> Value | None:
@@ -91,7 +93,9 @@ def _before_transpose(node: Node, perm: tuple[int, ...]) -> Value | None:
 
 def _ends_a_matmul(x: Value, uses: Uses) -> bool:
     """Whether `x` is a product with one matrix, then arithmetic with rows such as a bias, all unshared."""
-    while uses[x] == 1 and isinstance(x.op, ops.Pointwise):
+    for _ in range(_MAX_EPILOGUE):
+        if uses[x] != 1 or not isinstance(x.op, ops.Pointwise):
+            break
         others = [y for y in x.inputs if not (y.is_constant and is_row(y))]
         if len(others) != 1 or others[0].shape != x.shape:
             return False

@@ -25,30 +25,51 @@ def is_row(x: Value) -> bool:
     return all(dim == 1 for dim in x.shape[:-1])
 
 
+def peel_views(value: Value) -> tuple[Value, list[Value]]:
+    """What `value` is a view of, and the views that lead from there to it, in order."""
+    views = []
+    while isinstance(value.op, ops.View):
+        views.append(value)
+        (value,) = value.inputs
+    return value, views[::-1]
+
+
 def behind_views(value: Value, kind: type[ops.Pointwise]) -> list[Value] | None:
     """If `value` is a view of a `kind` node's result: operands for which that node would give `value`."""
-    op = value.op
-    if isinstance(op, kind):
-        return list(value.inputs) if value.inputs[0].shape == value.shape else None
-    if not isinstance(op, ops.View) or not (operands := behind_views(value.inputs[0], kind)):
+    source, views = peel_views(value)
+    if not isinstance(source.op, kind) or source.inputs[0].shape != source.shape:
         return None
-    x, *parameters = operands
+    operands = list(source.inputs)
+    for view in views:
+        if not (operands := _viewed_operands(operands, view)):
+            return None
+    return operands
+
+
+def _viewed_operands(operands: list[Value], view: Value) -> list[Value]:
+    """Empty if the parameters, such as scales, cannot follow the view."""
+    op, (x, *parameters) = view.op, operands
+    assert op is not None
     if all(parameter.size == 1 for parameter in parameters):
         return [current().apply(op, x), *(ops.relabel(parameter, ()) for parameter in parameters)]
     if isinstance(op, ops.Transpose):
         return [ops.transpose(operand, op.perm) if operand.rank else operand for operand in operands]
-    if isinstance(op, ops.Reshape) and value.shape[-1:] == x.shape[-1:] and all(map(is_row, parameters)):
-        return [
-            ops.relabel(x, value.shape),
-            *(ops.along(parameter, -1, value.rank) for parameter in parameters),
-        ]
-    return None
+    if isinstance(op, ops.Reshape) and view.shape[-1:] == x.shape[-1:] and all(map(is_row, parameters)):
+        return [ops.relabel(x, view.shape), *(ops.along(row, -1, view.rank) for row in parameters)]
+    return []
 
 
 def spread_operands(x: Value, kind: type[ops.Pointwise]) -> list[Value] | None:
     """If `x` is a view of a `kind` node's result: each operand, as it applies to every element of `x`."""
-    if isinstance(x.op, kind):
-        return [ops.stretch(operand, x.shape) for operand in x.inputs]
-    if isinstance(x.op, ops.View) and (operands := spread_operands(x.inputs[0], kind)):
-        return [current().apply(x.op, operand) for operand in operands]
-    return None
+    source, views = peel_views(x)
+    if not isinstance(source.op, kind):
+        return None
+    return [through_views(ops.stretch(operand, source.shape), views) for operand in source.inputs]
+
+
+def through_views(x: Value, views: list[Value]) -> Value:
+    """`x` with the operations of these views applied to it in turn."""
+    for view in views:
+        assert view.op is not None
+        x = current().apply(view.op, x)
+    return x

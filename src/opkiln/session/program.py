@@ -9,6 +9,7 @@ from opkiln.backends.plan import Backend, Plan
 from opkiln.errors import UnsupportedError
 from opkiln.graph import Builder, GuardFailed, interrupts, loop_timer
 from opkiln.graph.builder import Declared, Lowering
+from opkiln.ops.halves import keep_float32
 from opkiln.ops.hosted import kind_of
 from opkiln.session.turns import Turns
 
@@ -22,7 +23,11 @@ T = TypeVar("T")
 class Program:
     """Element types and ranks key a plan. Its guards then decide whether it serves a call."""
 
-    def __init__(self, backend: Backend, lower: Lowering, declared: Sequence[Declared]) -> None:
+    def __init__(
+        self, backend: Backend, lower: Lowering, declared: Sequence[Declared], keeps_float32: bool = False
+    ) -> None:
+        """With `keeps_float32`, 16-bit results are rounded only where they must be. See `ops.halves`."""
+        self._keeps_float32 = keeps_float32
         self._backend = backend
         self._lower = lower
         self._declared = declared
@@ -76,7 +81,8 @@ class Program:
         return in_own_context(make_in_turn)
 
     def _compile(self, kinds: object, arguments: Sequence[Any]) -> Plan:
-        with Builder(partial(Program, self._backend)) as builder:
+        specialise = partial(Program, self._backend, keeps_float32=self._keeps_float32)
+        with Builder(specialise, interceptor=keep_float32 if self._keeps_float32 else None) as builder:
             outputs = self._lower(list(map(builder.input, arguments, self._declared)))
         builder.examples.clear()
         plan = self._backend.compile(builder.finish(outputs))
@@ -88,9 +94,14 @@ class TimedProgram(Program):
     """A program whose loops may take `seconds` in each call."""
 
     def __init__(
-        self, backend: Backend, lower: Lowering, declared: Sequence[Declared], seconds: float
+        self,
+        backend: Backend,
+        lower: Lowering,
+        declared: Sequence[Declared],
+        keeps_float32: bool,
+        seconds: float,
     ) -> None:
-        super().__init__(backend, lower, declared)
+        super().__init__(backend, lower, declared, keeps_float32)
         self._seconds = seconds
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:

@@ -55,9 +55,8 @@ class Request:
         fetch = fetch or tuple(arg.name for arg in signature.outputs)
         lower = partial(_lower, model, [*(arg.name for arg in inputs), *state.names], fetch + state.names)
         declared, timeout = [*(arg.declared_shape for arg in inputs), *state.shapes], model.loop_timeout
-        self.program = (
-            TimedProgram(backend, lower, declared, timeout) if timeout else Program(backend, lower, declared)
-        )
+        parts = backend, lower, declared, backend.keeps_float32
+        self.program = TimedProgram(*parts, timeout) if timeout else Program(*parts)
         self._state = state
         self._checks = [(arg.name, checker(arg, backend.is_gpu)) for arg in inputs]
         self._may_be_containers = [

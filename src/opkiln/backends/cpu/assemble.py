@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from opkiln.backends.cpu.codegen.emitter import Routine
 from opkiln.backends.cpu.launch import Launch
+from opkiln.backends.cpu.runtime.huge_dims import saturated
 from opkiln.backends.cpu.runtime.interpreter import INSTRUCTION, RESERVED_SLOTS, Opcode
 from opkiln.backends.scheduling.buffers import Buffer, Home, Strided
 from opkiln.backends.scheduling.dense import CACHE_LINE
@@ -32,7 +33,6 @@ _MIN_THREADED_CYCLES = 300_000
 """A shorter plan runs on one thread: its data would spend longer moving between cores than being used."""
 
 _FUNCTIONS = {"floordiv": Opcode.FLOORDIV, "min": Opcode.MIN, "max": Opcode.MAX}
-_LARGEST = (1 << 63) - 1
 
 
 @dataclass
@@ -67,6 +67,8 @@ class Bytecode:
     """The slots that take the `id` of each argument and result."""
     offsets: dict[Buffer, tuple[int, int]]
     """For an arena buffer, its stage and the slot with its offset."""
+    huge: dict[int, int] = field(default_factory=dict)
+    """By slot, the constants that are beyond 64 bits."""
 
 
 def assemble(steps: list[Step], threads: int, address_of: Callable[[Routine], int]) -> Bytecode:
@@ -92,7 +94,7 @@ class _Assembler:
         self._computed: dict[object, int] = {}
         self._arenas: list[int] = []
         self._argument_lists: list[tuple[int, list[int]]] = []
-        self._loops: list[tuple[int, int, list[int], dict[object, int]]] = []
+        self._loops: list[tuple[int, int, list[int], int]] = []
 
     @property
     def here(self) -> int:
@@ -132,7 +134,9 @@ class _Assembler:
             case LoopStart():
                 self._start_loop(step)
             case LoopEnd():
-                counter, top, exits, self._computed = self._loops.pop()
+                counter, top, exits, known_before = self._loops.pop()
+                while len(self._computed) > known_before:  # the body may never run
+                    self._computed.popitem()
                 self._emit(Opcode.ADD, counter, counter, self._dim(1))
                 self._stop(step, Opcode.REPEAT, 0, 0, top).resume = top
                 for jump in exits:
@@ -192,17 +196,13 @@ class _Assembler:
 
     def _start_loop(self, step: LoopStart) -> None:
         counter, zero, go_on = self._atom(step.counter), self._dim(0), self._new_slot()
-        last, flag = (
-            self._compute(Opcode.ADD, self._dim(step.trips), self._dim(-1)),
-            self._address(step.condition),
-        )
+        trips, flag = self._dim(step.trips), self._address(step.condition)
         self._emit(Opcode.ADD, counter, zero, zero)
         top = self.here
-        self._emit(Opcode.JUMP_IF_LESS, last, counter)
+        self._emit(Opcode.JUMP_IF_EQUAL, counter, trips)
         self._emit(Opcode.LOAD_BYTE, go_on, flag)
         self._emit(Opcode.JUMP_IF_EQUAL, go_on, zero)
-        # What the body computes is forgotten at its end, since it may never run.
-        self._loops.append((counter, top, [top, top + 2], dict(self._computed)))
+        self._loops.append((counter, top, [top, top + 2], len(self._computed)))
 
     def _address(self, x: Strided) -> int:
         buffer = x.buffer
@@ -224,15 +224,16 @@ class _Assembler:
 
     def _dim(self, dim: Dim) -> int:
         if not isinstance(dim, Expr):
-            number = max(-_LARGEST - 1, min(int(dim), _LARGEST))
-            return self._numbers.get(number) or self._numbers.setdefault(number, self._new_slot(number))
+            return self._number(int(dim))
         if dim not in self._computed:
+            for atom in dims.innermost_first(dim, self._computed.__contains__):  # keeps the recursion shallow
+                self._atom(atom)
             total = None
             for monomial, coefficient in dims.terms(dim).items():
-                term, *factors = [
-                    *map(self._atom, monomial),
-                    *([self._dim(coefficient)] * (coefficient != 1 or not monomial)),
-                ]
+                factors = [self._atom(atom) for atom in monomial]
+                if coefficient != 1 or not factors:
+                    factors.append(self._number(coefficient))
+                term = factors.pop(0)
                 for factor in factors:
                     term = self._compute(Opcode.MUL, term, factor)
                 total = term if total is None else self._compute(Opcode.ADD, total, term)
@@ -240,10 +241,20 @@ class _Assembler:
             self._computed[dim] = total
         return self._computed[dim]
 
+    def _number(self, number: int) -> int:
+        if number not in self._numbers:
+            self._numbers[number] = slot = self._new_slot(saturated(number))
+            if saturated(number) != number:
+                self.out.huge[slot] = number
+        return self._numbers[number]
+
     def _atom(self, atom: Atom) -> int:
-        if isinstance(atom, Opaque):
-            return self._compute(_FUNCTIONS[atom.function], self._dim(atom.left), self._dim(atom.right))
-        return self.out.symbols.get(atom) or self.out.symbols.setdefault(atom, self._new_slot())
+        if not isinstance(atom, Opaque):
+            return self.out.symbols.get(atom) or self.out.symbols.setdefault(atom, self._new_slot())
+        if atom not in self._computed:
+            operands = self._dim(atom.left), self._dim(atom.right)
+            self._computed[atom] = self._compute(_FUNCTIONS[atom.function], *operands)
+        return self._computed[atom]
 
     def _compute(self, opcode: Opcode, b: int, c: int) -> int:
         if (opcode, b, c) not in self._computed:

@@ -10,12 +10,14 @@ from opkiln.backends.cpu.target import Target
 from opkiln.backends.scheduling.dense import dense
 from opkiln.graph import Dim, Op, TensorType, Value, current
 from opkiln.passes.attention import Attention
+from opkiln.passes.matching import with_number
 
 
 @dataclass(frozen=True)
 class LaidOutAttention(Op):
     attention: Attention
     columns: Dim
+    query_scale: float
     foldable = False
 
     def infer(self, *inputs: Value) -> TensorType:
@@ -27,6 +29,9 @@ def laid_out_attention(op: Attention, inputs: Sequence[Value], target: Target) -
     """With the values' columns filling whole tiles, and the operands of the adjustments transposed."""
     q, keys, values, *operands = inputs
     columns = values.shape[-1]
+    unscaled, scale = with_number(q, "mul")
+    if unscaled is None or scale is None:
+        unscaled, scale = q, 1.0
     values = whole_words(values, -1, choose_microkernel(target, q.dtype, columns).width)
     turned = [dense(ops.move_axis(x if x.rank else ops.relabel(x, (1,) * q.rank), -1, -2)) for x in operands]
-    return current().apply(LaidOutAttention(op, columns), q, keys, values, *turned)
+    return current().apply(LaidOutAttention(op, columns, scale), unscaled, keys, values, *turned)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -53,7 +54,7 @@ class CpuBackend(Backend):
         return f"{processor_model()} {self.target.name} x{self.threads}"
 
     def guess_solver(self, conv: Convolution) -> Solver:
-        return guess(conv, exact=not self.options.optimize)
+        return guess(conv if self.options.optimize else replace(conv, needs_exact=True))
 
     def _legal(self, graph: Graph) -> Graph:
         optimized = passes.optimize(graph, self.options.optimize)

@@ -15,7 +15,8 @@ from opkiln.backends.arithmetic import convert
 from opkiln.backends.cpu.assemble import Allocation, Bytecode, Stop
 from opkiln.backends.cpu.codegen.kernel import FAULT, FAULT_VALUE
 from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.cpu.runtime.interpreter import POOL
+from opkiln.backends.cpu.runtime.huge_dims import ExactSlots
+from opkiln.backends.cpu.runtime.interpreter import INSTRUCTION, POOL
 from opkiln.backends.plan import bind_inputs
 from opkiln.backends.scheduling.buffers import Buffer, Home, Strided
 from opkiln.backends.scheduling.dense import aligned_empty
@@ -32,6 +33,7 @@ Result = tuple[Buffer, int, tuple[int, ...], DType]
 """An array to allocate: its buffer, the slot for its `id`, its shape and its type."""
 
 _RESULT = Home.RESULT  # looking a member up in its enum is slow
+new_result = np.empty
 
 
 class Machine(NamedTuple):
@@ -45,6 +47,7 @@ class Machine(NamedTuple):
 class Frame:
     def __init__(self, graph: Graph, schedule: Schedule, bytecode: Bytecode, machine: Machine) -> None:
         self.slots = array.array("q", bytecode.slots)
+        self._exact = ExactSlots(self.slots, bytecode.huge)
         self.host_seconds: dict[HostCall, float] | None = None
         """Filled in while profiling."""
         self._graph, self._bytecode = graph, bytecode
@@ -93,17 +96,25 @@ class Frame:
                     interrupts.poll()
                 else:
                     raise self._fault(reason) if isinstance(reason, Launch) else GuardFailed
-                stop = self._bytecode.stops[self._interpret(stop.resume)]
+                stop = self._run_from(stop.resume)
         finally:
             self._idle_arenas.append(arenas)
         return [objects[x] if x.home is _RESULT else _other_output(x, objects) for x in self._outputs]
+
+    def _run_from(self, instruction: int) -> Stop:
+        stops, code = self._bytecode.stops, self._bytecode.code
+        while (instruction := self._interpret(instruction)) not in stops:
+            self._exact.execute(code[instruction * INSTRUCTION : (instruction + 1) * INSTRUCTION])
+            instruction += 1
+            interrupts.poll()
+        return stops[instruction]
 
     def _enter(self, arguments: Sequence[Any], shapes: list[Any]) -> None:
         self._shapes = None
         for symbol, value in bind_inputs(self._graph, arguments).items():
             if slot := self._bytecode.symbols.get(symbol):
                 self.slots[slot] = value
-        self._entered = self._bytecode.stops[self._interpret(0)]
+        self._entered = self._run_from(0)
         if isinstance(self._entered.reason, Allocation):
             self._first_results = self._results(self._entered.reason)
         self._shapes = shapes
@@ -130,14 +141,14 @@ class Frame:
                 arenas[stage] = memory, memory.ctypes.data
             slots[allocation.address] = arenas[stage][1]
             for buffer, slot, shape, dtype in results:
-                objects[buffer] = result = np.empty(shape, dtype)
+                objects[buffer] = result = new_result(shape, dtype)
                 slots[slot] = id(result)
         except (MemoryError, ValueError):  # NumPy's ValueError is for a size beyond 64 bits
             raise self._out_of_memory(allocation) from None
 
     def _out_of_memory(self, allocation: Allocation) -> OpkilnError:
-        buffer, slot = max(allocation.buffer_sizes, key=lambda entry: self.slots[entry[1]])
-        message = f"the result needs {self.slots[slot]:,} bytes, and this machine has {memory_limit():,}"
+        buffer, slot = max(allocation.buffer_sizes, key=lambda entry: self._exact[entry[1]])
+        message = f"the result needs {self._exact[slot]:,} bytes, and this machine has {memory_limit():,}"
         return ResourceError(message).at(buffer.source)
 
     def _call_host(
@@ -146,7 +157,7 @@ class Frame:
         slots, node, start = self.slots, call.node, time.perf_counter()
 
         def dim_value(dim: Dim) -> int:
-            return dim if isinstance(dim, int) else slots[where[dim]]
+            return dim if isinstance(dim, int) else self._exact[where[dim]]
 
         inputs = [self._as_array(x, dim_value, objects, arenas) for x in call.inputs]
         if isinstance(node.op, ops.Host):  # it may keep them, in a sequence say

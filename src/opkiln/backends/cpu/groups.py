@@ -114,7 +114,7 @@ def _launch_anchor(node: Node, store: Store, tensors: Tensors) -> Launch:
         case WinogradConv():
             return winograd.launch_winograd(store, op, *map(tensors.with_dense_rows, node.inputs))
         case LaidOutAttention():
-            return attention.launch_attention(store, op.attention, *map(tensors.with_dense_rows, node.inputs))
+            return attention.launch_attention(store, op, *map(tensors.with_dense_rows, node.inputs))
         case ops.Pool():
             return pool.launch_pool(store, op, tensors.with_dense_rows(node.inputs[0]))
         case ops.Softmax():

@@ -1,8 +1,10 @@
 """Rewrites that leave only the operations, types and forms that kernels exist for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from opkiln import ops
+from opkiln.backends import exactness
 from opkiln.backends.arithmetic import formula
 from opkiln.backends.contraction import contract, has_float8
 from opkiln.backends.cpu import products, signedness
@@ -12,6 +14,7 @@ from opkiln.backends.cpu.solvers import CpuSolver, guess
 from opkiln.backends.cpu.target import Target
 from opkiln.backends.solvers import Convolution, Windowed
 from opkiln.graph import Graph, Node, Value, current
+from opkiln.graph.evaluate import evaluate
 from opkiln.graph.rewrite import Uses, rewrite
 from opkiln.passes.attention import Attention
 from opkiln.passes.decompose import computed_dims_as_int64, expand_composite
@@ -19,23 +22,32 @@ from opkiln.passes.simplify import simplify
 
 
 def legalize(graph: Graph, target: Target, choose: Callable[[Convolution], CpuSolver] = guess) -> Graph:
-    def to_kernels(node: Node, uses: Uses) -> Value | None:
-        if node.is_constant:
-            return None
-        if isinstance(op := node.op, Windowed):
-            image, other = node.inputs
-            sums = choose(Convolution.of(op, image, other)).solve(op, image, other, target)
-            return ops.cast(sums, node.output.dtype)
-        return _legal_form(node, target)
-
     def to_formulas(node: Node, uses: Uses) -> Value | None:
         return None if formula.supports(node) else expand_composite(node, uses)
 
     if not any(isinstance(node.op, ops.Composite) for node in graph.walk()):
-        return rewrite(graph, to_kernels)
-    for rule in (signedness.prefer(products.activation_bytes(target)), to_kernels, to_formulas, simplify):
-        graph = rewrite(graph, rule)
-    return graph
+        return _to_kernels(graph, target, choose)
+    graph = rewrite(graph, signedness.prefer(products.activation_bytes(target)))
+    return rewrite(rewrite(_to_kernels(graph, target, choose), to_formulas), simplify)
+
+
+def _to_kernels(graph: Graph, target: Target, choose: Callable[[Convolution], CpuSolver]) -> Graph:
+    has_convolutions = any(isinstance(node.op, Windowed) for node in graph.walk())
+    sensitive = exactness.sensitive_values(graph) if has_convolutions else set()
+
+    def rule(node: Node, uses: Uses) -> Value | None:
+        if node.is_constant:
+            return None
+        if not isinstance(op := node.op, Windowed):
+            return _legal_form(node, target)
+        image, other = node.inputs
+        conv = replace(Convolution.of(op, image, other), needs_exact=node.output in sensitive)
+        solver = choose(conv)
+        if not solver.is_exact and (not other.is_constant or exactness.are_designed(evaluate(other))):
+            solver = choose(replace(conv, needs_exact=True))
+        return ops.cast(solver.solve(op, image, other, target), node.output.dtype)
+
+    return rewrite(graph, rule)
 
 
 def _legal_form(node: Node, target: Target) -> Value | None:

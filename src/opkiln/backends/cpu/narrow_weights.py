@@ -36,7 +36,7 @@ class PackCodes(Op):
         if micro.bits == 4:
             pairs = codes.reshape(blocks, block, panels, -1, 2, micro.lanes)
             codes = pairs[..., 0, :] | pairs[..., 1, :] << 4
-        parts = scales, (lowest - zeros.astype(np.float32)) * scales, codes
+        parts = scales, zeros.astype(np.float32) - lowest, codes
         by_panel = [
             np.ascontiguousarray(np.moveaxis(part, 2, 0)).view(np.uint8).reshape(panels, blocks, -1)
             for part in parts

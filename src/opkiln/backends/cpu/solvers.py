@@ -9,7 +9,7 @@ from opkiln.backends.contraction import contract, has_fixed_phases, has_float8
 from opkiln.backends.cpu import channelwise, products, winograd
 from opkiln.backends.cpu.target import Target
 from opkiln.backends.solvers import IN_GRAPH, Convolution, Solver, Windowed
-from opkiln.graph import Value, dtypes
+from opkiln.graph import DType, Value, dtypes
 from opkiln.ops.linear import sum_type
 from opkiln.passes.decompose import transposed_conv_as_conv
 
@@ -44,9 +44,8 @@ class ImplicitGemm(CpuSolver):
 
     def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
         varies = not other.is_constant and (dtypes.is_float(other.dtype) or other.dtype == dtypes.int8)
-        if isinstance(op, ops.ConvFilterGradient) or (
-            has_fixed_phases(op) and (varies or has_float8(image, other))
-        ):
+        in_place = varies or has_float8(image, other) or _would_spread_infinities(op, image.dtype)
+        if isinstance(op, ops.ConvFilterGradient) or (has_fixed_phases(op) and in_place):
             return contract(op, image, other)
         return super().solve(op, image, other, target)
 
@@ -94,23 +93,32 @@ class Depthwise(CpuSolver):
 
 
 DIRECT, MATMUL, IMPLICIT_GEMM = Direct("direct"), Matmul("matmul"), ImplicitGemm("implicit_gemm")
-WINOGRAD, DEPTHWISE = Winograd("winograd", copies_image=True), Depthwise("depthwise", copies_image=True)
+WINOGRAD = Winograd("winograd", copies_image=True, is_exact=False)
+DEPTHWISE = Depthwise("depthwise", copies_image=True)
 SOLVERS: Mapping[str, CpuSolver] = {x.name: x for x in (DIRECT, MATMUL, IMPLICIT_GEMM, WINOGRAD, DEPTHWISE)}
 
 
-def guess(conv: Convolution, exact: bool = False) -> CpuSolver:
-    """`exact` rules Winograd out, which rounds differently and spreads infinities."""
+def guess(conv: Convolution) -> CpuSolver:
     # In place, each phase of a strided transpose is computed where it belongs; a copy would interleave them.
     has_phases = isinstance(conv.op, ops.ConvTranspose) and max(conv.op.strides) > 1
     is_packed = conv.stored_filters or conv.types[0] == dtypes.int16
+    if _would_spread_infinities(conv.op, conv.types[0]):
+        is_packed, has_phases = False, True
     if not DEPTHWISE.obstacle(conv) and (is_packed or not has_phases):
         return DEPTHWISE
-    if not (exact or WINOGRAD.obstacle(conv)) and _winograd_pays(conv):
+    if not (conv.needs_exact or WINOGRAD.obstacle(conv)) and _winograd_pays(conv):
         return WINOGRAD
     if not MATMUL.obstacle(conv):
         return MATMUL
     is_thin = conv.op.groups > 1 and conv.group_channels * conv.group_outputs < _THIN_GROUP
     return DIRECT if is_thin and not is_packed else IMPLICIT_GEMM
+
+
+def _would_spread_infinities(op: Windowed, dtype: DType) -> bool:
+    """Whether packing would fill the filters up with zeros, which turn an infinite pixel into NaN."""
+    if not isinstance(op, ops.ConvTranspose) or not dtypes.is_float(dtype):
+        return False
+    return op.size != tuple(taps * stride for taps, stride in zip(op.phase_taps, op.strides, strict=True))
 
 
 def _winograd_pays(conv: Convolution) -> bool:

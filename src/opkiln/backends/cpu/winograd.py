@@ -2,8 +2,8 @@
 
 A tile of `m` x `m` results is `A (G f G' * B x B') A'`, which takes (m + 2)^2 multiplications for each pair
 of channels where the direct form takes 9 m^2: a quarter as many for m = 4. The price is filters that are
-four times as large, and a rounding error of about 1e-6 relative to the tile's largest value. An infinity
-in the image makes its whole tile NaN.
+four times as large, and a rounding error of about 1e-6 relative to the tile's largest value.
+`backends.exactness` says where that would show. A tile that holds an extreme value is computed directly.
 """
 
 import math
@@ -20,7 +20,6 @@ from opkiln.backends.cpu.packed import filled, in_chunks
 from opkiln.backends.cpu.target import Target
 from opkiln.backends.scheduling.dense import aligned_empty, dense
 from opkiln.graph import Dim, Op, TensorType, Value, current, dims
-from opkiln.ops.views import numbers
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """Where the polynomials are evaluated, besides infinity. These round about four times less than 1 and 2."""
@@ -42,7 +41,7 @@ class WinogradConv(ops.Window):
     columns: Dim
     foldable = False
 
-    def infer(self, image: Value, panels: Value, padding: Value) -> TensorType:
+    def infer(self, image: Value, filters: Value, panels: Value, padding: Value) -> TensorType:
         return TensorType(image.dtype, (image.shape[0], *self.places(image.shape[1:-1]), self.columns))
 
 
@@ -92,16 +91,15 @@ def paying_tile(channels: int, outputs: int, places: Sequence[int]) -> int | Non
 
 def winograd_conv(op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
     image, filters, (channels, outputs) = ops.widen(image), ops.widen(filters), filters.shape[-2:]
-    tile = (
-        paying_tile(dims.example(channels), dims.example(outputs), numbers(op.places(image.shape[1:-1]))) or 2
-    )
+    places = [dims.typical(length) for length in op.places(image.shape[1:-1])]
+    tile = paying_tile(dims.typical(channels), dims.typical(outputs), places) or 2
     micro = choose_microkernel(target, filters.dtype, outputs)
-    by_panel = ops.move_axis(in_chunks(filters, -1, micro.width), -2, 0)
+    by_panel = dense(ops.move_axis(in_chunks(filters, -1, micro.width), -2, 0))
     if filters.is_constant:
         panels = current().apply(SpreadFilters(tile), by_panel)
     else:
         transform = ops.constant(_filter_transform(tile)[None], filters.dtype)
-        spread = contract(ops.MatMul(), transform, ops.flatten(ops.flatten(dense(by_panel), 1, 3), 2))
+        spread = contract(ops.MatMul(), transform, ops.flatten(ops.flatten(by_panel, 1, 3), 2))
         panels = ops.relabel(spread, (*spread.shape[:2], channels, micro.width))
     winograd = WinogradConv(op.size, op.strides, op.dilations, op.before, op.after, tile, micro, outputs)
-    return current().apply(winograd, image, panels, filled(channels, 0, image))
+    return current().apply(winograd, image, by_panel, panels, filled(channels, 0, image))

@@ -27,6 +27,7 @@ _THIN_GROUP = 16
 class GpuBackend(Backend):
     solvers = MappingProxyType({name: Solver(name) for name in ("direct", "implicit_gemm")})
     is_gpu = True
+    keeps_float32 = False  # its tensor cores need the 16 bits
 
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)

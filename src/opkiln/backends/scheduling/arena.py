@@ -54,19 +54,21 @@ def _lifetimes(steps: list[Step]) -> tuple[dict[Buffer, tuple[int, int]], dict[i
     """The first and last step of each buffer, and the last step of each loop by its first."""
     lifetimes: dict[Buffer, tuple[int, int]] = {}
     loops, open_loops = {}, []
+    enclosing: list[tuple[int, ...]] = []  # for each step, the starts of the loops that hold it
     for index, step in enumerate(steps):
         for x in step.tensors():
             if x.buffer.home in (Home.ARENA, Home.RESULT):
                 lifetimes[x.buffer] = lifetimes.get(x.buffer, (index,))[0], index
         if isinstance(step, LoopStart):
             open_loops.append(index)
-        elif isinstance(step, LoopEnd):
+        enclosing.append(tuple(open_loops))
+        if isinstance(step, LoopEnd):
             loops[open_loops.pop()] = index
     # What crosses a loop's edge must survive every pass.
-    for start, end in loops.items():
-        for buffer, (first, last) in lifetimes.items():
-            if first <= end and last >= start and not start < first <= last < end:
-                lifetimes[buffer] = min(first, start), max(last, end)
+    for buffer, (first, last) in lifetimes.items():
+        for start in {*enclosing[first], *enclosing[last]}:
+            if not start < first <= last < loops[start]:
+                lifetimes[buffer] = min(lifetimes[buffer][0], start), max(lifetimes[buffer][1], loops[start])
     return lifetimes, loops
 
 

@@ -34,6 +34,7 @@ from opkiln.ops.views import inverse
 from opkiln.passes.fusion import Group, fuse
 
 _WIDE_ROW = 16
+_MAX_OFFSET_TERMS = 32
 
 
 class Kernels(Protocol):
@@ -84,6 +85,7 @@ class _Scheduler:
         self._epochs: dict[Node, object] = {}
         """Nodes with the same entry see the same symbols, and lie in the same graph."""
         self._reserved: dict[Value, Strided] = {}
+        self._pieces: dict[Node, dict[Value, Strided]] = {}
         self._in_any_layout: set[Value] = set()
 
     def strided(self, value: Value) -> Strided:
@@ -164,7 +166,10 @@ class _Scheduler:
         """The result of a node that only moves elements, or None for any other."""
         match op := node.op:
             case ops.View():
-                return self.strided(node.inputs[0]).view(op) or self.dense(node.inputs[0]).view(op)
+                (x,) = node.inputs
+                if _has_long_offset(self.strided(x)):
+                    self.placed[x] = self._copy(self.placed[x], _new(x), x.node)
+                return self.strided(x).view(op) or self.dense(x).view(op)
             case Replace():
                 return self.strided(node.inputs[1])
             case Dense():
@@ -207,11 +212,28 @@ class _Scheduler:
         return [*parts, (x, whole)]
 
     def _destination(self, value: Value) -> Strided:
-        if value not in self._reserved:
-            self._reserved[value] = self._place_for_reader(value) or _new(value)
+        """Where the value is to be written. That may depend on where its reader's result is, and so on."""
+        chain: list[tuple[Value, Node]] = []
+        last = value
+        while last not in self._reserved and (reader := self._reader_that_places(last)):
+            chain.append((last, reader))
+            last = reader.output
+        if last not in self._reserved:
+            self._reserved[last] = _new(last)
+        for x, reader in reversed(chain):
+            whole = self._reserved[reader.output]
+            if _has_long_offset(whole):
+                self._reserved[x] = _new(x)
+            elif isinstance(reader.op, ops.Transpose):
+                self._reserved[x] = whole.transposed(inverse(reader.op.perm))
+            else:
+                if reader not in self._pieces:  # a concatenation may have thousands
+                    self._pieces[reader] = dict(self._parts(reader, whole))
+                self._reserved[x] = self._pieces[reader][x]
         return self._reserved[value]
 
-    def _place_for_reader(self, value: Value) -> Strided | None:
+    def _reader_that_places(self, value: Value) -> Node | None:
+        """The node into whose result the value can be written directly."""
         readers: Sequence[Node | None] = self._readers[value]
         # Other readers can follow a wide part into a concatenation, as kernels take any stride between rows.
         if value.rank and dims.at_most(_WIDE_ROW, value.shape[-1]) and None not in readers:
@@ -224,13 +246,9 @@ class _Scheduler:
             or self._epochs[reader] is not self._epochs[value.node]
         ):
             return None
-        if isinstance(reader.op, ops.Transpose) and (
-            reader.op.perm[-1] == value.rank - 1 or value in self._in_any_layout
-        ):
-            return self._destination(reader.output).transposed(inverse(reader.op.perm))
-        if isinstance(reader.op, ops.Concat | ops.Pad) and value.rank:
-            return dict(self._parts(reader, self._destination(reader.output)))[value]
-        return None
+        if isinstance(reader.op, ops.Transpose):
+            return reader if reader.op.perm[-1] == value.rank - 1 or value in self._in_any_layout else None
+        return reader if isinstance(reader.op, ops.Concat | ops.Pad) and value.rank else None
 
     def _add_loop(self, node: Node, op: ops.Loop) -> None:
         number, *carried = op.body.inputs
@@ -241,7 +259,8 @@ class _Scheduler:
         (symbol,) = dims.symbols(counter)
         self.steps += [WriteDims((0,), passes), LoopStart(symbol, op.trips, state[0])]
 
-        outside = dict(self.placed)  # copies made in the body do not exist if it never runs
+        # Copies made in the body do not exist if it never runs.
+        outside = {x: self.placed.get(x) for x in node.inputs}
         self.placed.update({number: passes} | dict(zip(carried, state[1:], strict=True)))
         self.add_graph(op.body)
         results = [self.strided(x) for x in op.body.outputs]
@@ -258,7 +277,11 @@ class _Scheduler:
         for new, (_, old) in zip(saved, moves, strict=True):
             self._copy(new, old, node)
         self.steps += [WriteDims((counter + 1,), passes), LoopEnd()]
-        self.placed = outside | dict(zip(node.outputs, [passes, *state[1:], *stacked], strict=True))
+        for x, place in outside.items():
+            self.placed.pop(x, None)
+            if place:
+                self.placed[x] = place
+        self.placed.update(zip(node.outputs, [passes, *state[1:], *stacked], strict=True))
 
     def _constant(self, value: Value) -> Strided:
         if isinstance(value.op, ops.Broadcast) and convert.moves(value.dtype):
@@ -276,6 +299,11 @@ class _Scheduler:
             launch.bytes = 2 * dims.product(result.shape) * result.dtype.itemsize
             self.steps.append(launch)
         return result
+
+
+def _has_long_offset(x: Strided) -> bool:
+    """Each view in a chain can add a term. A copy starts afresh, so that compiling stays linear."""
+    return len(dims.terms(x.offset)) > _MAX_OFFSET_TERMS
 
 
 def _is_native(node: Node) -> bool:

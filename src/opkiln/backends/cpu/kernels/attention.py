@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opkiln.backends.arithmetic import functions
+from opkiln.backends.cpu.attention import LaidOutAttention
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, transpose
@@ -18,8 +19,11 @@ from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
 from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import dims
-from opkiln.graph.dtypes import float32, int64
+from opkiln.graph.dtypes import float32, int32, int64
 from opkiln.passes.attention import Attention
+
+_EXPONENT_BITS = 0x7F800000
+"""Of a float32. They are all set in an infinity or a NaN."""
 
 
 @dataclass(frozen=True)
@@ -69,22 +73,42 @@ class FusedAttention(Kernel):
                 span = Span(lane, mixing.lanes, k.mask(count - lane, mixing.lanes))
                 factors.store(lane, self._soften(k, args, scores + lane, operands, span))
             for left in k.range(0, sink.columns, mixing.width):
-                mixing.call(
-                    k, score_columns, count, args.keys, values + left, mixed, panel_step=args.value_stride * 4
-                )
+                tries = k.variable(0)
+                with k.loop() as until:
+                    step = args.value_stride * 4
+                    mixing.call(k, score_columns, count, args.keys, values + left, mixed, panel_step=step)
+                    tries.value += 1
+                    until(self._is_finite(k, mixed, count * mixing.width) | (tries.value > 1))
+                    self._normalize(k, args, scores, factors, count)
                 for index, row in sink.rows(top, top + count):
                     line, factor = mixed + ((index - top) * mixing.width - left), factors[index - top]
                     for span in sink.spans(left, (left + mixing.width).min(sink.columns)):
                         row.store(span, line.load(span.index, span.lanes) * factor)
 
+    def _is_finite(self, k: Emitter, sums: Pointer, length: Reg) -> Reg:
+        largest = k.variable(k.constant(0, int32, self.mixing.lanes))
+        for index in k.range(0, length, self.mixing.lanes):
+            largest.value = largest.value.max(sums.to(int32).load(index, self.mixing.lanes) & _EXPONENT_BITS)
+        return ~largest.value.equals(_EXPONENT_BITS).any()
+
+    def _normalize(self, k: Emitter, args: Arguments, scores: Pointer, factors: Pointer, count: Reg) -> None:
+        """Applies the factors to the weights. Without them, a mix of huge values may have overflowed."""
+        lanes = self.mixing.lanes
+        for lane in k.range(0, count, lanes):
+            factor = factors.load(lane, lanes)
+            for key in k.range(args.keys):
+                place = key * self.block + lane
+                scores.store(place, scores.load(place, lanes) * factor)
+            factors.store(lane, factor.like(1))
+
     def _pack_queries(self, k: Emitter, args: Arguments, q: Pointer, count: Reg, panel: Pointer) -> None:
         """Spare lanes repeat the last query, so that they hold nothing slow or strange."""
-        lanes = self.mixing.lanes
+        lanes, scale = self.mixing.lanes, args.query_scale.to(int32).bits_as(float32)
         for first in k.range(0, count, lanes):
             rows = [q + (first + i).min(count - 1) * args.query_stride for i in range(lanes)]
             for span in k.spans(0, args.depth, lanes):
                 for i, column in enumerate(transpose([row[span] for row in rows])):
-                    panel.store((span.index + i) * self.block + first, column)
+                    panel.store((span.index + i) * self.block + first, column * scale)
 
     def _score(
         self, k: Emitter, args: Arguments, key_rows: Pointer, queries: Pointer, scores: Pointer, count: Reg
@@ -138,7 +162,7 @@ class FusedAttention(Kernel):
 
 
 def launch_attention(
-    store: Store, op: Attention, q: Strided, keys: Strided, values: Strided, *operands: Strided
+    store: Store, op: LaidOutAttention, q: Strided, keys: Strided, values: Strided, *operands: Strided
 ) -> Launch:
     """The operands are `[..., keys, queries]`. The values' columns are padded to fill the microkernel."""
     shape, target = store.result.shape, store.target
@@ -159,7 +183,7 @@ def launch_attention(
     )
     per_query = tuple(x.strides[-1] != 0 for x in spread)
     kernel = FusedAttention(
-        bound.sink, op, per_query, (choose_microkernel(target, float32, lanes), wide), mixing
+        bound.sink, op.attention, per_query, (choose_microkernel(target, float32, lanes), wide), mixing
     )
     (count, depth), units = keys.shape[-2:], dims.product(shape[:-2]) * dims.ceildiv(shape[-2], wide.width)
     return bound.launch(
@@ -170,6 +194,7 @@ def launch_attention(
         queries=shape[-2],
         keys=count,
         depth=depth,
+        query_scale=int(np.float32(op.query_scale).view(np.int32)),
         query_stride=q.strides[-2],
         key_stride=keys.strides[-2],
         value_stride=values.strides[-2],

@@ -110,7 +110,7 @@ def launch_direct(store: Store, op: Contraction, nest: Nest) -> Launch:
         """Lanes that are in use, for each load that they cost."""
         strides = [loop.left, loop.right, *nest.along([loop], store.result).strides]
         gathers = sum(stride not in (0, 1) for stride in strides[:2]) + (loop.left == 0 and bool(nest.edges))
-        used = min(dims.example(loop.extent), lanes)
+        used = min(dims.typical(loop.extent), lanes)
         return used / (1 + lanes / 4 * gathers), loop.role is not Role.SUM, -distance(strides[2])
 
     single = Loop(Role.BOTH, 1)

@@ -28,10 +28,10 @@ class HalfMicrokernel(Microkernel):
 
 @dataclass(frozen=True)
 class CodedMicrokernel(Microkernel):
-    """A weight is `code * scale + offset`. A panel is a series of blocks, each of them:
+    """A weight is `(code - zero) * scale`. A panel is a series of blocks, each of them:
 
     scales    float32[width]
-    offsets   float32[width]
+    zeros     float32[width]
     codes     uint8[block, width], or [block, width / 2] where a byte serves two neighbouring vectors
     """
 
@@ -53,9 +53,8 @@ class CodedMicrokernel(Microkernel):
                 if self.bits == 4:
                     loaded = [half for pair in loaded for half in (pair & 15, pair >> 4)]
                 columns = [
-                    code.to(float32).fma(
-                        header.load(v * lanes, lanes), header.load(self.width + v * lanes, lanes)
-                    )
+                    (code.to(float32) - header.load(self.width + v * lanes, lanes))
+                    * header.load(v * lanes, lanes)
                     for v, code in enumerate(loaded)
                 ]
                 step(columns, first + index, 0)

@@ -227,10 +227,7 @@ class Packer:
                 stored.value = source.load(at, lanes)
                 source.prefetch(at + ahead)
             else:
-                offsets = offset + table.offsets.load(index, lanes)
-                stored.value = source.load(
-                    offsets if inside is None else inside.select(offsets, lowest), lanes
-                )
+                stored.value = source.load(offset + table.offsets.load(index, lanes), lanes, inside)
         value = convert.as_factor(stored.value, self.operand.round_to, k.target)
         if self.micro.dtype == bfloat16:
             value = (value.bits_as(uint32) >> 16).to(uint16)  # exact, as it was float8

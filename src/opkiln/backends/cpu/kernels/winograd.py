@@ -2,10 +2,14 @@
 
 For a block of tiles: transform the image; then for each panel, multiply at each of the tile's *points* and
 transform the sums back.
+
+The transforms mix all cells of a tile, so the error of its largest value reaches every result. A tile in
+which that value dwarfs what some result sees is *extreme*, and is computed directly with the plain filters.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -20,12 +24,24 @@ from opkiln.backends.cpu.winograd import WinogradConv, matrices
 from opkiln.backends.scheduling.buffers import Strided
 from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import dims
-from opkiln.graph.dtypes import float32, int64
+from opkiln.graph.dtypes import bool_, float32, int32, int64
 
 _BLOCK_TILES = 25
 """Enough to use a panel several times; few enough that a block's points fit the L2 cache."""
 _SKEW = CACHE_LINE // 4
 """Added to the distance between points, which would otherwise all fall in the same cache sets."""
+_MAGNITUDE_BITS = 0x7FFFFFFF
+"""Of a float32. As integers they are ordered as the magnitudes are, with NaN above infinity."""
+_MAX_RATIO_BITS = 7 << 23
+"""A factor of 128, as a difference of such integers. It keeps each result's error under about 1e-4."""
+_MAX_MAGNITUDE = int(np.float32(2.0**100).view(np.int32))
+"""Beyond this, the transforms could overflow."""
+_CENTRES = {2: (1,), 4: (2, 3)}
+"""By the size of a tile, the rows or columns of its cells of which every window holds one."""
+
+
+def _magnitude(x: Reg) -> Reg:
+    return x.bits_as(int32) & _MAGNITUDE_BITS
 
 
 def _combine(coefficients: np.ndarray, vectors: Sequence[Reg]) -> Reg:
@@ -66,6 +82,7 @@ class Winograd(Kernel):
         spread = Pointer(args.scratch(), float32)
         sums = spread + self.points * args.spread_step
         point_bytes, ready = args.channels * micro.panel_step, k.variable(-1)
+        is_extreme = k.local(bool_, _BLOCK_TILES)
         for unit in k.range(*args.share(args.blocks * args.panel_count)):
             block, panel = unit // args.panel_count, unit % args.panel_count
             first = block * args.block_tiles
@@ -73,7 +90,7 @@ class Winograd(Kernel):
             with k.when(~ready.value.equals(block)):
                 for i in k.range(count):
                     table[i] = (spread + i * args.padded_channels).address
-                    self._spread(k, args, first + i, spread + i * args.padded_channels)
+                    is_extreme[i] = self._spread(k, args, first + i, spread + i * args.padded_channels)
                 ready.value = block
             for point in k.range(self.points):
                 weights = Pointer(args.panels + (panel * self.points + point) * point_bytes, float32)
@@ -89,9 +106,16 @@ class Winograd(Kernel):
                     ahead=ahead,
                 )
             for i in k.range(count):
-                self._gather(k, args, sink, first + i, sums + i * micro.width, panel * micro.width)
+                results = k.local(float32, self.tile**2 * micro.width)
+                for directly in k.either(is_extreme[i]):
+                    if directly:
+                        self._convolve(k, args, first + i, panel, results)
+                    else:
+                        self._transform_back(k, args, sums + i * micro.width, results)
+                self._store(k, args, sink, first + i, results, panel * micro.width)
 
-    def _spread(self, k: Emitter, args: Arguments, tile: Reg, spread: Pointer) -> None:
+    def _cells(self, k: Emitter, args: Arguments, tile: Reg) -> Pointer:
+        """The addresses of the image's cells that a tile reads, row by row."""
         side, cells = self.tile + 2, k.local(int64, self.points)
         batch, *place = unravel(tile, args.tiles)
         for i in k.range(side):
@@ -103,22 +127,54 @@ class Winograd(Kernel):
                 offset = batch * args.image_strides[0] + y * args.image_strides[1] + x * args.image_strides[2]
                 inside = (y >= 0) & (y < args.space[0]) & (x >= 0) & (x < args.space[1])
                 cells[i * side + j] = inside.select(args.image + 4 * offset, args.padding)
-        lanes = self.microkernel.lanes
+        return cells
+
+    def _spread(self, k: Emitter, args: Arguments, tile: Reg, spread: Pointer) -> Reg:
+        """Transforms a tile of the image, and returns whether it is extreme."""
+        cells, lanes = self._cells(k, args, tile), self.microkernel.lanes
+        central = [Pointer(cells[index], float32) for index in self._central_cells(args, tile)]
+        largest, *central_largest = (k.variable(k.constant(0, int32, lanes)) for _ in range(1 + len(central)))
         for channel in k.range(0, args.channels, lanes):
             mask = k.mask(args.channels - channel, lanes) if self.ragged else None
             square = [Pointer(cells[i], float32).load(channel, lanes, mask) for i in range(self.points)]
+            largest.value = reduce(Reg.max, map(_magnitude, square), largest.value)
+            for cell, own in zip(central, central_largest, strict=True):
+                own.value = own.value.max(_magnitude(cell.load(channel, lanes, mask)))
             for point, value in enumerate(_transform(matrices(self.tile)[2], square)):
                 spread.store(point * args.spread_step + channel, value)
+        top = largest.value.fold(Reg.max)
+        least_seen = reduce(Reg.min, (own.value.fold(Reg.max) for own in central_largest))
+        return (top > _MAX_MAGNITUDE) | (top - least_seen > _MAX_RATIO_BITS)
 
-    def _gather(
-        self, k: Emitter, args: Arguments, sink: SinkEmitter, tile: Reg, sums: Pointer, left: Reg
-    ) -> None:
-        micro, size = self.microkernel, self.tile
-        results = k.local(float32, size * size * micro.width)
+    def _central_cells(self, args: Arguments, tile: Reg) -> list[Reg]:
+        """The few cells of which every window of the tile holds one. At an edge they move into the image."""
+        _, *place = unravel(tile, args.tiles)
+        rows, columns = (
+            [(length - 1 - (at * self.tile - before)).max(0).min(step) for step in _CENTRES[self.tile]]
+            for at, before, length in zip(place, args.before, args.space, strict=True)
+        )
+        return [row * (self.tile + 2) + column for row in rows for column in columns]
+
+    def _convolve(self, k: Emitter, args: Arguments, tile: Reg, panel: Reg, results: Pointer) -> None:
+        micro, size, cells = self.microkernel, self.tile, self._cells(k, args, tile)
+        table = k.local(int64, size * size * 9)
+        for entry in k.range(size * size * 9):
+            y, x, i, j = unravel(entry, [k.constant(extent) for extent in (size, size, 3, 3)])
+            table[entry] = cells[(y + i) * (size + 2) + x + j]
+        filters = Pointer(args.filters + panel * 9 * args.channels * micro.panel_step, float32)
+        micro.call(k, table, k.constant(size * size), args.channels, filters, results, taps=9)
+
+    def _transform_back(self, k: Emitter, args: Arguments, sums: Pointer, results: Pointer) -> None:
+        micro = self.microkernel
         for column in k.range(0, micro.width, micro.lanes):
             square = [sums.load(point * args.sums_step + column, micro.lanes) for point in range(self.points)]
-            for cell, value in enumerate(_transform(matrices(size)[0], square)):
+            for cell, value in enumerate(_transform(matrices(self.tile)[0], square)):
                 results.store(cell * micro.width + column, value)
+
+    def _store(
+        self, k: Emitter, args: Arguments, sink: SinkEmitter, tile: Reg, results: Pointer, left: Reg
+    ) -> None:
+        micro, size = self.microkernel, self.tile
         (batch, y, x), (_, height, width) = unravel(tile, args.tiles), args.places
         for i in k.range((height - y * size).min(size)):
             start = (batch * height + y * size + i) * width + x * size
@@ -131,9 +187,9 @@ class Winograd(Kernel):
 
 
 def launch_winograd(
-    store: Store, op: WinogradConv, image: Strided, panels: Strided, padding: Strided
+    store: Store, op: WinogradConv, image: Strided, filters: Strided, panels: Strided, padding: Strided
 ) -> Launch:
-    """`panels` is `[panels, points, channels, width]`."""
+    """`filters` is `[panels, 3, 3, channels, width]`, and `panels` `[panels, points, channels, width]`."""
     bound, micro = store.bind(), op.microkernel
     batch, height, width, _ = store.result.shape
     panel_count, points, channels, _ = panels.shape
@@ -150,6 +206,7 @@ def launch_winograd(
         tiles=tiles,
         blocks=blocks,
         block_tiles=block_tiles,
+        filters=filters,
         panels=panels,
         panel_count=panel_count,
         channels=channels,

@@ -2,7 +2,7 @@
 
 An instruction is four words: an opcode and three operands, most of them slot numbers. Slots hold every
 number that a plan needs: constants, dims and addresses. The loop returns to Python only at `YIELD`, at
-a kernel's fault, and now and then inside a long-running loop.
+a kernel's fault, at a dim too large for a slot (see `huge_dims`), and now and then inside a long loop.
 """
 
 import enum
@@ -21,12 +21,12 @@ RESERVED_SLOTS = 4
 INSTRUCTION = 4
 
 _POLL_NANOSECONDS = 20_000_000
-_LARGEST = (1 << 63) - 1
+LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
 
 
 class Opcode(enum.IntEnum):
     ADD = enum.auto()
-    """a = b + c. This and MUL saturate, so that a size too large to hold is still too large."""
+    """a = b + c."""
     MUL = enum.auto()
     FLOORDIV = enum.auto()
     MIN = enum.auto()
@@ -72,6 +72,8 @@ class Interpreter(Routine):
                         dtype = dtypes.int64 if case == Opcode.LOAD else dtypes.uint8
                         slots[a] = Pointer(slots[b] + c, dtype)[0].to(dtypes.int64)
                     case Opcode.STORE:
+                        with k.when(_is_limit(slots[a]), likely=False):
+                            k.return_(here)
                         Pointer(slots[b] + c, dtypes.int64)[0] = slots[a]
                     case Opcode.JUMP_IF_LESS:
                         following.value = (slots[a] < slots[b]).select(c, here + 1)
@@ -89,24 +91,33 @@ class Interpreter(Routine):
                         k.return_(here)
                         continue
                     case _:
-                        slots[a] = _arithmetic(k, case, slots[b], slots[c])
+                        result, is_huge = _arithmetic(k, case, slots[b], slots[c])
+                        with k.when(is_huge, likely=False):
+                            k.return_(here)
+                        slots[a] = result
                 k.builder.branch(done)
             k.builder.position_at_end(done)
 
 
-def _arithmetic(k: Emitter, opcode: Opcode, a: Reg, b: Reg) -> Reg:
-    match opcode:
-        case Opcode.ADD:
-            return a.intrinsic("sadd.sat", b)
-        case Opcode.MUL:
-            pair = k.builder.smul_with_overflow(a.ir, b.ir)
-            overflows = Reg(k.builder, k.builder.extract_value(pair, 1), dtypes.bool_)
-            return overflows.select(((a ^ b) >> 63) ^ _LARGEST, a.like(k.builder.extract_value(pair, 0)))
-        case Opcode.FLOORDIV:
-            a, divisor = a.max(-_LARGEST), b.equals(0).select(1, b)
-            rounds_up = ~a.remainder(divisor).equals(0) & ((a ^ divisor) < 0)
-            return b.equals(0).select(0, a / divisor - rounds_up.to(dtypes.int64))
-    return a.min(b) if opcode == Opcode.MIN else a.max(b)
+def _is_limit(x: Reg) -> Reg:
+    return x.equals(LOWEST) | x.equals(HIGHEST)
+
+
+def _arithmetic(k: Emitter, opcode: Opcode, a: Reg, b: Reg) -> tuple[Reg, Reg]:
+    """The result, and whether it may be wrong because a dim is too large for a slot."""
+    if opcode in (Opcode.MIN, Opcode.MAX):
+        result = a.min(b) if opcode == Opcode.MIN else a.max(b)
+        return result, _is_limit(result)
+    is_huge = _is_limit(a) | _is_limit(b)
+    if opcode == Opcode.FLOORDIV:
+        divisor = (b.equals(0) | is_huge).select(1, b)
+        rounds_up = ~a.remainder(divisor).equals(0) & ((a ^ divisor) < 0)
+        return b.equals(0).select(0, a / divisor - rounds_up.to(dtypes.int64)), is_huge
+    checked = k.builder.sadd_with_overflow if opcode == Opcode.ADD else k.builder.smul_with_overflow
+    pair = checked(a.ir, b.ir)
+    result = a.like(k.builder.extract_value(pair, 0))
+    overflows = Reg(k.builder, k.builder.extract_value(pair, 1), dtypes.bool_)
+    return result, is_huge | overflows | _is_limit(result)
 
 
 def _call(k: Emitter, slots: Pointer, here: Reg, kernel: Reg, tasks: Reg, arguments: Pointer) -> None:

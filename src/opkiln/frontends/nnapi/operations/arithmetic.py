@@ -119,7 +119,7 @@ def cast(call: Call) -> Value:
     x, target = call["input"].stored, call.result.dtype
     if (x.dtype, target) == (dtypes.int32, dtypes.uint8):
         x = ops.clip(x, *dtypes.finite_range(target))
-    return ops.cast(x, target)
+    return ops.rounding_cast(x, target)
 
 
 @operation("QUANTIZE", "input:F -> output:Q", F=FLOAT, Q=QUANT8)

@@ -56,7 +56,7 @@ def _bit_width(dtype: DType) -> int:
 
 def _convert(x: Value, dtype: DType, saturate: bool, round_mode: str, opset: int) -> Value:
     if x.dtype == dtype:
-        return x
+        return ops.rounding_cast(x, dtype)
     if dtype == dtypes.string:
         return _to_text(x)
     if x.dtype == dtypes.string:
@@ -73,7 +73,7 @@ def _convert(x: Value, dtype: DType, saturate: bool, round_mode: str, opset: int
         # Out of range is undefined, and the standard's examples hold whatever `ml_dtypes` makes of it.
         types = [TensorType(dtype, x.shape)]
         return ops.host("cast", lambda wide: [wide.astype(dtype)], ops.widen(x), types=types)[0]
-    return ops.cast(x, dtype)
+    return ops.rounding_cast(x, dtype)
 
 
 def _saturate(x: Value, dtype: DType, keep_infinity: bool) -> Value:

@@ -60,11 +60,11 @@ def quantize_linear(
         division = dtypes.float64  # holds any int32
     elif division.itemsize == 1:
         division = dtypes.float32  # a float8e8m0 scale has no digits to divide in
-    x = ops.cast(x, division)
-    scale = _spread(ops.cast(scale, division), x, axis, block_size, "the scale")
+    x = ops.rounding_cast(x, division)
+    scale = _spread(ops.rounding_cast(scale, division), x, axis, block_size, "the scale")
     zero_point = _spread(zero_point, x, axis, block_size, "the zero point")
     if not saturate and zero_point.dtype.name.startswith("float8"):
-        steps = ops.widen(x / scale)
+        steps = ops.widen(ops.rounding_cast(x / scale, division))
         return ops.cast(steps + ops.cast(zero_point, steps.dtype), zero_point.dtype)
     return ops.quantize(x, scale, zero_point)
 

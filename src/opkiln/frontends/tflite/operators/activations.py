@@ -74,7 +74,7 @@ def densify(x: Value) -> Value:
 @operator("CAST")
 def cast(x: Value, *, node: Node) -> Value:
     dtype = node.result.dtype
-    return complex_cast(x, dtype) if "c" in (x.dtype.kind, dtype.kind) else ops.cast(x, dtype)
+    return complex_cast(x, dtype) if "c" in (x.dtype.kind, dtype.kind) else ops.rounding_cast(x, dtype)
 
 
 @operator("BITCAST")
