@@ -6,7 +6,7 @@ from typing import Any
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.mobile.tensors import Encoding, Tensor
-from opkiln.graph import Dim, Shape, Value, current, dims
+from opkiln.graph import Dim, Shape, Value, current, dims, dtypes
 from opkiln.ops import resampling
 from opkiln.ops.checks import misfit, normalize_axis, require_extents
 
@@ -85,14 +85,46 @@ def batch_to_space(
 
 
 def resize_bilinear(x: Tensor, size: Sequence[Dim], align_corners: bool, half_pixel: bool) -> Tensor:
-    alignment = "align_corners" if align_corners else "half_pixel" if half_pixel else "asymmetric"
-    return x.moved(resampling.resize(x.stored, dict(enumerate(size, 1)), resampling.LINEAR, alignment))
+    if align_corners and half_pixel:
+        raise ModelError("half_pixel_centers must be false when align_corners is true")
+    positions = _source_positions(x, size, align_corners, half_pixel)
+    if half_pixel:
+        positions = {axis: along - 0.5 for axis, along in positions.items()}
+    return _resample(x, positions, resampling.LINEAR)
 
 
 def resize_nearest(x: Tensor, size: Sequence[Dim], align_corners: bool, half_pixel: bool) -> Tensor:
-    alignment = "align_corners" if align_corners else "tf_half_pixel_for_nn" if half_pixel else "asymmetric"
     method = resampling.Nearest("round_prefer_ceil" if align_corners else "floor")
-    return x.moved(resampling.resize(x.stored, dict(enumerate(size, 1)), method, alignment))
+    return _resample(x, _source_positions(x, size, align_corners, half_pixel), method)
+
+
+def _source_positions(
+    x: Tensor, size: Sequence[Dim], align_corners: bool, half_pixel: bool
+) -> dict[int, Value]:
+    """For each axis that changes, `(cell + offset) * scale` for every cell of the result.
+
+    TFLite and NNAPI round both the scale and the product to float32. A position that should be whole
+    can then fall just short, so exact arithmetic would pick another pixel than they do.
+    """
+    positions = {}
+    for axis, new_length in enumerate(size, 1):
+        length = x.shape[axis]
+        is_shifted = align_corners and half_pixel  # together they move even an image that keeps its size
+        if current().guards.simplify(new_length - length) == 0 and not is_shifted:
+            continue
+        # Aligned corners count the gaps between cells, unless the result has only one cell.
+        ends = dims.minimum(new_length - 1, 1) if align_corners else 0
+        scale = ops.as_value(length - ends, dtypes.float32) / ops.as_value(new_length - ends, dtypes.float32)
+        cells = ops.cast(ops.iota(new_length), dtypes.float32)
+        positions[axis] = (cells + 0.5 if half_pixel else cells) * scale
+    return positions
+
+
+def _resample(
+    x: Tensor, positions: dict[int, Value], method: resampling.Nearest | resampling.Filter
+) -> Tensor:
+    widened = {axis: ops.cast(along, dtypes.float64) for axis, along in positions.items()}
+    return x.moved(resampling.resample(x.stored, widened, method, scales={}))
 
 
 def strided_slice(
