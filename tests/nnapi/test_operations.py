@@ -35,6 +35,41 @@ def test_transpose_conv_ex(backend, padding, stride_w, stride_h, height, width, 
     check("TRANSPOSE_CONV_EX", arguments, canvas[:, top : top + height, left : left + width], backend)
 
 
+@pytest.mark.parametrize(("left", "right", "top", "bottom"), [(0, -1, 0, -1), (1, -2, 1, 0), (0, 1, 2, -5)])
+def test_negative_trailing_padding_lengthens_a_transposed_convolution(backend, left, right, top, bottom):
+    x, filters, bias = sample((2, 3, 4, 2)), sample((5, 3, 2, 2), seed=1), sample((5,), seed=2)
+    canvas = np.zeros((2, 16, 16, 5), np.float32) + bias
+    for row, column, i, j in itertools.product(range(3), range(4), range(3), range(2)):
+        canvas[:, row * 2 + i, column * 3 + j] += x[:, row, column] @ filters[:, i, j].T
+    arguments = [x, filters, bias, left, right, top, bottom, 3, 2, 0, False]
+    check("TRANSPOSE_CONV_2D", arguments, canvas[:, top : 7 - bottom, left : 11 - right], backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "padding"), [("TRANSPOSE_CONV_2D", [-1, 0, 0, 0]), ("CONV_2D", [0, -1, 0, 0])]
+)
+def test_other_padding_may_not_be_negative(backend, name, padding):
+    arguments = [sample((1, 3, 3, 1)), sample((1, 2, 2, 1)), sample((1,)), *padding, 1, 1, 0, False]
+    with pytest.raises(opkiln.ModelError, match="holds -1; expected at least 0"):
+        run(name, arguments, Declared(FLOATS), backend=backend)
+
+
+@pytest.mark.parametrize(("align_corners", "half_pixel"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("size", "factor"), [(46, None), (22, None), (45, None), (None, 0.2055)])
+def test_nearest_positions_are_float32(backend, align_corners, half_pixel, size, factor):
+    arguments = [size, 1] if size else [factor, 1.0]
+    image = Declared(FLOATS, (1, 1, 0, 1))
+    model = single("RESIZE_NEAREST_NEIGHBOR", [image, *arguments, False, align_corners, half_pixel], image)
+    session = opkiln.InferenceSession(model, backend=backend)
+    for length in (14, 26, 27, 224):
+        count = size or int(np.float32(length) * np.float32(factor))
+        scale = np.float32(length - align_corners) / np.float32(count - align_corners)
+        positions = (np.arange(count, dtype=np.float32) + np.float32(half_pixel / 2)) * scale
+        cells = np.floor(positions.astype(np.float64) + align_corners / 2).clip(0, length - 1)
+        (got,) = call(session, np.arange(length, dtype=np.float32).reshape(1, 1, length, 1))
+        assert got.ravel().tolist() == cells.tolist()
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_elementwise_operations_at_each_rank(backend, shape):
     x, integers, flags = sample(shape), sample(shape, np.int32), sample(shape, bool)

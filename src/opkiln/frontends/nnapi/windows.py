@@ -26,12 +26,13 @@ def is_same(call: Call) -> bool:
     return call.choice("padding", {1: True, 2: False})
 
 
-def geometry(call: Call, image: Tensor, size: Sequence[Dim]) -> dict[str, Any]:
+def geometry(call: Call, image: Tensor, size: Sequence[Dim], is_transposed: bool = False) -> dict[str, Any]:
     """The window's keywords for the functions in `mobile.layers`."""
     strides, dilations = pair(call, "stride"), pair(call, "dilation")
     if "padding" in call:
         return spatial.window(image, size, is_same(call), strides, dilations)
-    top, left, bottom, right = (
-        call.dim(f"pad_{side}", at_least=0) for side in ("top", "left", "bottom", "right")
-    )
+    top, left = (call.dim(key, at_least=0) for key in ("pad_top", "pad_left"))
+    # Negative trailing padding lengthens a transposed convolution's result, whose size strides leave open.
+    least = None if is_transposed else 0
+    bottom, right = (call.dim(key, at_least=least) for key in ("pad_bottom", "pad_right"))
     return {"strides": strides, "dilations": dilations, "before": (top, left), "after": (bottom, right)}

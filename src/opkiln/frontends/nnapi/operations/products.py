@@ -80,7 +80,10 @@ def depthwise_conv(call: Call) -> Tensor:
 )
 def transpose_conv(call: Call) -> Tensor:
     x = call.image()
-    window = _window_for_output_shape(call, x) if "output_shape" in call else _window(call, x)
+    if "output_shape" in call:
+        window = _window_for_output_shape(call, x)
+    else:
+        window = windows.geometry(call, x, call["filter"].shape[1:3], is_transposed=True)
     bounds = call.bounds() if "activation" in call else UNBOUNDED
     return call.laid_out(
         layers.conv_transpose(x, call["filter"], call.get("bias"), call.result, bounds, **window)
