@@ -11,6 +11,7 @@ import opkiln
 from harness import BACKENDS
 from nnapi.building import BOOLS, BYTES, FLOATS, INTS, Declared, call, constant, single
 from opkiln import InputError, ModelError, ResourceError, UnsupportedError
+from opkiln.graph import Builder
 from opkiln.nnapi import Model
 
 F, B = Declared(FLOATS), Declared(BYTES, (), 0.5)
@@ -108,6 +109,29 @@ def test_a_loop_ends_by_its_condition_or_its_time_limit(backend):
     model.set_loop_timeout(0.05)
     with pytest.raises(ResourceError, match=r"time limit of 0\.05 s"):
         call(opkiln.InferenceSession(model, backend=backend), np.float32([10]), np.float32([0]))
+
+
+def test_a_chain_longer_than_the_stack_is_lowered():
+    model, length = opkiln.nnapi.Model(), 2 * sys.getrecursionlimit()
+    links = [model.add_operand(FLOATS, [3]) for _ in range(length + 1)]
+    for link in reversed(range(length)):
+        model.add_operation("NEG", [links[link]], [links[link + 1]])
+    model.identify_inputs_and_outputs(links[:1], links[-1:])
+    finished = model.finish()
+    with Builder() as builder:
+        (last,) = finished.lower({"operand0": builder.input(np.ones(3, np.float32))}, [f"operand{length}"])
+    assert last.shape == (3,)
+
+
+def test_nesting_is_limited_even_if_the_innermost_models_are_met_first():
+    models = []
+    for _ in range(40):
+        model = single("NEG", [Declared(FLOATS, (3,))], Declared(FLOATS, (3,)))
+        for inner in models:
+            constant(model, inner)
+        models.append(model)
+    with pytest.raises(opkiln.ModelError, match="nest at most 32 deep"):
+        models[-1].finish()
 
 
 def test_onnx_is_not_imported():

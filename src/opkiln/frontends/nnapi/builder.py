@@ -12,15 +12,9 @@ import numpy as np
 
 from opkiln.errors import ModelError, OpkilnError
 from opkiln.frontends.nnapi.model import NnapiModel
-from opkiln.frontends.nnapi.operands import (
-    DTYPES,
-    TENSORS,
-    Operand,
-    as_constant,
-    check_channel_scales,
-    check_quantization,
-)
-from opkiln.frontends.nnapi.subgraph import Operation, Subgraph
+from opkiln.frontends.nnapi.operand_checks import as_constant, check_channel_scales, check_quantization
+from opkiln.frontends.nnapi.operands import DTYPES, TENSORS
+from opkiln.frontends.nnapi.syntax import Operand, Operation, Subgraph
 from opkiln.frontends.nnapi.validation import checked_subgraph
 
 DEFAULT_LOOP_TIMEOUT = 2.0
@@ -127,7 +121,8 @@ class Model:
     def _freeze(self, done: dict[Model, Subgraph], callers: tuple[Model, ...]) -> Subgraph:
         if self in callers:
             raise ModelError("a model cannot refer to itself, directly or through others")
-        if len(callers) > MAX_NESTING:
+        nesting_below = done[self].nesting if self in done else 0
+        if len(callers) + nesting_below > MAX_NESTING:
             raise ModelError(f"subgraphs may nest at most {MAX_NESTING} deep")
         if self in done:
             return done[self]

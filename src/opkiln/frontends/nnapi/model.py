@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from opkiln.errors import InputError
 from opkiln.frontends.model import Model, ModelSummary, NodeArg
 from opkiln.frontends.nnapi import operations  # noqa: F401 - importing the package fills the registry
-from opkiln.frontends.nnapi.operands import Operand
+from opkiln.frontends.nnapi.lowering import lower_operands
 from opkiln.frontends.nnapi.registry import OPERATIONS
-from opkiln.frontends.nnapi.subgraph import Subgraph
+from opkiln.frontends.nnapi.syntax import Operand, Subgraph
 from opkiln.graph import Value, dtypes
 
 
@@ -25,7 +25,7 @@ class NnapiModel(Model):
             self.loop_timeout = loop_timeout
 
     def lower(self, feeds: dict[str, Value], fetch: Sequence[str]) -> list[Value]:
-        values = self.main.lower([feeds[arg.name] for arg in self.inputs])
+        values = lower_operands(self.main, [feeds[arg.name] for arg in self.inputs])
         for name in fetch:
             if self._fetchable[name] not in values:
                 raise InputError(f"input {name!r} is fed None, so it cannot be fetched")

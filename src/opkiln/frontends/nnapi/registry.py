@@ -30,8 +30,8 @@ import numpy as np
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.mobile.tensors import RELU, RELU1, RELU6, UNBOUNDED, Bounds, Encoding, Tensor
-from opkiln.frontends.nnapi.operands import Operand
 from opkiln.frontends.nnapi.signatures import Signature, Slot, Types
+from opkiln.frontends.nnapi.syntax import Operand
 from opkiln.graph import Dim, Value, current
 from opkiln.graph.dims import example
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.errors import ModelError
-from opkiln.frontends.nnapi.operands import BOOL, DTYPES, INT, SCALED, Operand
+from opkiln.frontends.nnapi.operands import BOOL, DTYPES, INT, SCALED
+from opkiln.frontends.nnapi.syntax import Operand
 
 Types = tuple[str, ...]
 

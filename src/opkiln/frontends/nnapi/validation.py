@@ -4,9 +4,10 @@ import graphlib
 from collections.abc import Sequence
 
 from opkiln.errors import ModelError, OpkilnError
-from opkiln.frontends.nnapi.operands import PER_CHANNEL, Operand
+from opkiln.frontends.nnapi.lowering import slots_of
+from opkiln.frontends.nnapi.operands import PER_CHANNEL
 from opkiln.frontends.nnapi.registry import OPERATIONS, Operands
-from opkiln.frontends.nnapi.subgraph import Operation, Subgraph
+from opkiln.frontends.nnapi.syntax import Operand, Operation, Subgraph
 
 
 def checked_subgraph(
@@ -74,7 +75,7 @@ def _check_operation(operation: Operation, variables: set[Operand]) -> None:
             )
     # An unknown operation is reported by the session, together with all others.
     if definition := OPERATIONS.get(operation.type):
-        slots = operation.slots()
+        slots = slots_of(operation)
         if definition.check:
             definition.check(Operands(slots))
 

@@ -1,13 +1,15 @@
 """IF and WHILE. The session holds loops to the model's time limit."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from opkiln import ops
 from opkiln.errors import ModelError
-from opkiln.frontends.nnapi.operands import BOOL, Operand
+from opkiln.frontends.nnapi.lowering import lower_outputs
+from opkiln.frontends.nnapi.operands import BOOL
 from opkiln.frontends.nnapi.registry import Call, Operands, operation
 from opkiln.frontends.nnapi.signatures import Slot
-from opkiln.frontends.nnapi.subgraph import Subgraph
+from opkiln.frontends.nnapi.syntax import Operand, Subgraph
 from opkiln.graph import Value
 from opkiln.ops.checks import require_shape
 
@@ -46,7 +48,8 @@ def if_(call: Call) -> list[Value]:
     condition = call["condition"].stored
     require_shape(condition, (1,), call.label("condition"))
     arguments = [argument.stored for argument in call.each("arguments")]
-    return ops.branch(condition, _subgraph(call, "then"), _subgraph(call, "otherwise"), arguments)
+    then, otherwise = (partial(lower_outputs, _subgraph(call, key)) for key in ("then", "otherwise"))
+    return ops.branch(condition, then, otherwise, arguments)
 
 
 def _check_while(operands: Operands) -> None:
@@ -70,7 +73,8 @@ def while_(call: Call) -> list[Value]:
     def one_pass(
         _: Value, carried: list[Value], fixed: list[Value]
     ) -> tuple[Value, list[Value], list[Value]]:
-        updated = body([*carried, *fixed])
-        return condition([*updated, *fixed])[0], updated, []
+        updated = lower_outputs(body, [*carried, *fixed])
+        return lower_outputs(condition, [*updated, *fixed])[0], updated, []
 
-    return ops.loop(one_pass, values[:count], values[count:], condition=condition(values)[0])[0]
+    go_on = lower_outputs(condition, values)[0]
+    return ops.loop(one_pass, values[:count], values[count:], condition=go_on)[0]

@@ -1,68 +1,42 @@
-"""A finished list of operations, and its lowering. A model has one, and IF and WHILE call others."""
+"""Lowering a subgraph, one operation after another."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from opkiln import ops
 from opkiln.errors import InputError
 from opkiln.frontends.mobile.tensors import Tensor
-from opkiln.frontends.nnapi.operands import Operand
 from opkiln.frontends.nnapi.registry import OPERATIONS, Call
 from opkiln.frontends.nnapi.signatures import Slot
+from opkiln.frontends.nnapi.syntax import Operand, Operation, Subgraph
 from opkiln.graph import Value, current, dtypes
 from opkiln.ops.checks import misfit, spell
 
 
-@dataclass(frozen=True)
-class Operation:
-    index: int
-    type: str
-    inputs: tuple[Operand, ...]
-    outputs: tuple[Operand, ...]
-
-    def __str__(self) -> str:
-        return f"operation {self.index} ({self.type})"
-
-    def slots(self) -> list[Slot]:
-        return OPERATIONS[self.type].signature.bind(self.inputs, self.outputs)
+def slots_of(operation: Operation) -> list[Slot]:
+    return OPERATIONS[operation.type].signature.bind(operation.inputs, operation.outputs)
 
 
-@dataclass(frozen=True, eq=False)
-class Subgraph:
-    operands: tuple[Operand, ...]
-    operations: tuple[Operation, ...]
-    """In an order in which they can run."""
-    inputs: tuple[Operand, ...]
-    outputs: tuple[Operand, ...]
+def lower_outputs(graph: Subgraph, arguments: Sequence[Value]) -> list[Value]:
+    values = lower_operands(graph, arguments)
+    return [values[operand] for operand in graph.outputs]
 
-    def walk(self) -> Iterator["Subgraph"]:
-        """This subgraph and all that it refers to, once each."""
-        found = [self]
-        for graph in found:
-            yield graph
-            called = dict.fromkeys(operand.subgraph for operand in graph.operands)
-            found += [other for other in called if other and other not in found]
 
-    def __call__(self, arguments: Sequence[Value]) -> list[Value]:
-        values = self.lower(arguments)
-        return [values[operand] for operand in self.outputs]
-
-    def lower(self, arguments: Sequence[Value]) -> dict[Operand, Value]:
-        """The stored values of all operands that have any. An opaque argument is an omitted one."""
-        values = {
-            operand: _as_declared(_as_argument(argument, operand), operand, f"input {position} ({operand})")
-            for position, (operand, argument) in enumerate(zip(self.inputs, arguments, strict=True))
-            if argument.dtype != dtypes.opaque
-        }
-        values |= {each: ops.constant(each.constant) for each in self.operands if each.constant is not None}
-        for operation in self.operations:
-            with current().lowering(str(operation)):
-                _lower_operation(operation, values)
-        return values
+def lower_operands(graph: Subgraph, arguments: Sequence[Value]) -> dict[Operand, Value]:
+    """The stored values of all operands that have any. An opaque argument is an omitted one."""
+    values = {
+        operand: _as_declared(_as_argument(argument, operand), operand, f"input {position} ({operand})")
+        for position, (operand, argument) in enumerate(zip(graph.inputs, arguments, strict=True))
+        if argument.dtype != dtypes.opaque
+    }
+    values |= {each: ops.constant(each.constant) for each in graph.operands if each.constant is not None}
+    for operation in graph.operations:
+        with current().lowering(str(operation)):
+            _lower_operation(operation, values)
+    return values
 
 
 def _lower_operation(operation: Operation, values: dict[Operand, Value]) -> None:
-    slots = operation.slots()
+    slots = slots_of(operation)
     call = Call(slots, [_input(slot, values) for slot in slots[: len(operation.inputs)]])
     results = OPERATIONS[operation.type].lower(call)
     results = [results] if isinstance(results, Tensor | Value) else results[: len(call.outputs)]
