@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import opkiln
-from tflite_files import Spec, fed, ints, serialize, single
+from opkiln.frontends.tflite import contents
+from tflite_files import Spec, fed, ints, schema, serialize, single
 
 from .test_tflite_layers import LAYERS, SCALES, noise, sparse_weights, weights_of
 from .test_tflite_models import accumulate, counted_loop, handle, initialiser, running_total
 from .test_tflite_operators import EXACT, QUANTIZED
+from .test_tflite_quantizer import quantized
 
 EXTREMES = [0, 1, 2, 3, 5, 64, -1, -2, 1 << 16, (1 << 31) - 1, -(1 << 31)]
 MAX_INPUT = 1 << 16
@@ -39,6 +41,8 @@ def intact_models():
         serialize(single("AVERAGE_POOL_2D", [fed(noise((1, 5, 5, 2)))], Pool2D=pool)),
         serialize(single("DENSIFY", [sparse_weights()])),
         running_total(),
+        quantized("language_dynamic_wi4_blocks"),
+        quantized("language_dynamic_wi4_hadamard_custom"),
         counted_loop(lambda graph, x: accumulate(graph, handle(graph), x), initialiser()),
     ]
     return [*map(serialize, graphs), *heavy * 8]
@@ -85,3 +89,27 @@ def test_every_truncation_is_a_model_error():
     for length in range(8, len(data) - 8, 7):
         with pytest.raises(opkiln.ModelError):
             opkiln.InferenceSession(data[:length])
+
+
+@pytest.mark.parametrize("bug", [AttributeError, IndexError, KeyError, TypeError, ValueError])
+def test_a_bug_of_ours_does_not_pass_for_damage(monkeypatch, bug):
+    def broken(*_):
+        raise bug
+
+    monkeypatch.setattr(contents, "decode", broken)
+    with pytest.raises(bug) as caught:
+        opkiln.InferenceSession(serialize(layer("CONV_2D")))
+    assert not isinstance(caught.value, opkiln.OpkilnError)
+
+
+@pytest.mark.parametrize(
+    ("stored", "fields", "message"),
+    [
+        (ints(1000, 0), {"type": schema.TensorType.STRING}, "too short for 1000 strings"),
+        (np.int8([1]), {"type": schema.TensorType.STRING}, "too short"),
+        (ints(1), {"shape": [0, 1 << 30, 1 << 30, 1 << 30]}, "too large"),
+    ],
+)
+def test_impossible_constants(stored, fields, message):
+    with pytest.raises(opkiln.ModelError, match=message):
+        opkiln.InferenceSession(serialize(single("RANK", [Spec(stored, fields=fields)], [np.int32])))

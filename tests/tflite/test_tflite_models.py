@@ -11,6 +11,7 @@ import opkiln
 from harness import BACKENDS, assert_same
 from opkiln.frontends.tflite.model import TfliteModel
 from opkiln.frontends.tflite.reader import parse
+from opkiln.graph import Builder
 from tflite_files import Graph, Spec, check, fed, ints, schema, serialize, single
 
 X = np.array([1, -2, 3], np.float32)
@@ -219,6 +220,18 @@ def test_a_vocabulary():
     main.outputs = main.add("HASHTABLE_FIND", [*words, strings("yes", "maybe"), np.int64([-1])], [np.int64])
     main.outputs = main.outputs + main.add("HASHTABLE_SIZE", words, [np.int64])
     check(serialize(main, filler), {})
+
+
+def test_a_chain_longer_than_the_stack_is_lowered():
+    graph, length = Graph(), 2 * sys.getrecursionlimit()
+    last, step = graph.input(X), graph.tensor(X)
+    for _ in range(length):
+        (last,) = graph.add("ADD", [last, step])
+    graph.outputs = [last]
+    model = TfliteModel(parse(serialize(graph)))
+    with Builder() as builder:
+        (total,) = model.lower({"t0": builder.input(X, X.shape)}, [model.outputs[0].name])
+    assert (total.dtype, total.shape) == (X.dtype, X.shape)
 
 
 def test_unknown_operators_are_refused_by_name():

@@ -13,11 +13,15 @@ from opkiln.frontends.tflite.checks import MAX_IMPLIED_ELEMENTS
 from opkiln.graph import dtypes
 
 _INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
+_MAX_ELEMENTS = 1 << 48
+"""NumPy refuses a shape whose dims overflow, even if one of them is 0."""
 
 
 def decode(
     raw: np.ndarray, type: str, shape: tuple[int, ...], sparsity: tflite.SparsityParameters | None
 ) -> np.ndarray:
+    if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+        raise ModelError(f"its shape {list(shape)} is too large")
     if not sparsity:
         return _first(math.prod(shape), _elements(raw, type)).reshape(shape)
     if math.prod(filter(None, shape)) > MAX_IMPLIED_ELEMENTS:
@@ -74,7 +78,9 @@ def _elements(raw: np.ndarray, type: str) -> np.ndarray:
 
 def _strings(raw: np.ndarray) -> np.ndarray:
     """A count, then where each string starts and the last one ends, then the characters."""
-    count = int(np.frombuffer(raw, "<u4", 1)[0])
+    count = int.from_bytes(raw[:4].tobytes(), "little")
+    if 4 * (count + 2) > len(raw):
+        raise ModelError(f"its buffer is too short for {count} strings")
     ends = np.frombuffer(raw, "<u4", count + 1, 4).tolist()
     if ends != sorted(ends) or ends[-1] > len(raw):
         raise ModelError("its strings lie outside its buffer")

@@ -55,7 +55,13 @@ class TfliteModel(Model):
         return self._indices
 
     def summary(self) -> ModelSummary:
-        used = Counter(operation.name for operation in self.file.operations(self.subgraph))
+        operations = self.file.operations(self.subgraph)
+        used = Counter(operation.name for operation in operations)
+        too_new = {
+            f"{operation.name} with {operation.unread_option}"
+            for operation in operations
+            if operation.unread_option and operation.name in OPERATORS
+        }
         tensors = [x for i in self.file.reachable(self.subgraph) for x in self.file.subgraphs[i].tensors]
         weights = [x.data for x in tensors if x.data is not None]
         types = {x.type for x in tensors if x.type == "VARIANT" or (x.type in PACKED_BITS and x.data is None)}
@@ -67,6 +73,7 @@ class TfliteModel(Model):
             outputs=self.outputs,
             operators=used,
             unsupported=sorted(used.keys() - OPERATORS.keys())
+            + sorted(too_new)
             + [f"those that compute {type} tensors" for type in sorted(types)],
             parameters=sum(array.size for array in weights),
             weight_bytes=sum(array.nbytes for array in weights),

@@ -1,7 +1,7 @@
 """Parsing a TFLite flatbuffer. Nothing in it is trusted: every offset, index and size is checked."""
 
-import math
 import struct
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,25 +9,16 @@ import numpy as np
 
 import tflite
 from opkiln.errors import ModelError, OpkilnError, UnsupportedError
-from opkiln.frontends.mobile.tensors import Encoding
-from opkiln.frontends.tflite import contents, schema
+from opkiln.frontends.tflite import contents, fields, schema
 from opkiln.frontends.tflite.checks import check_file
+from opkiln.frontends.tflite.quantization import read_blocks, read_encoding
 from opkiln.frontends.tflite.schema import text, vector
-from opkiln.frontends.tflite.syntax import (
-    OMITTED,
-    Blocks,
-    ModelFile,
-    Operation,
-    Signature,
-    Subgraph,
-    TensorInfo,
-)
-from opkiln.graph import DType, dtypes
+from opkiln.frontends.tflite.syntax import ModelFile, Operation, Signature, Subgraph, TensorInfo
 from opkiln.ops.views import MAX_RANK
 
 SCHEMA_VERSION = 3
-_BLOCKWISE = 2
-"""The member of the union `QuantizationDetails` that describes blocks."""
+_EXTERNAL_BUFFER = 10
+"""The position of that field in a tensor."""
 T = TypeVar("T")
 
 
@@ -37,10 +28,17 @@ def parse(data: bytes, origin: str = "the data") -> ModelFile:
     try:
         file = _Reader(data).file()
     except (struct.error, IndexError, TypeError, ValueError, OverflowError) as error:
-        # These are how the flatbuffer accessors meet an offset or a length that leads outside the data.
+        if not _is_out_of_bounds(error):
+            raise
         raise ModelError(f"{origin} is a damaged TFLite model: {error}") from error
     check_file(file)
     return file
+
+
+def _is_out_of_bounds(error: Exception) -> bool:
+    """Whether `flatbuffers` raised it, as it does for a wild offset. Any other error is a bug of ours."""
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals["__name__"].startswith("flatbuffers.")
 
 
 class _Reader:
@@ -116,11 +114,14 @@ class _Reader:
             schema.read_options(operator),
             custom.tobytes(),
             vector(operator.IntermediatesAsNumpy()),
+            schema.unread_option(operator),
         )
 
     def _tensor(self, tensor: tflite.Tensor) -> TensorInfo:
         name = text(tensor.Name())
         try:
+            if fields.integer(tensor._tab, _EXTERNAL_BUFFER):
+                raise UnsupportedError("weights in an external_buffer are not supported")
             type, shape = schema.type_name(tensor.Type()), vector(tensor.ShapeAsNumpy())
             signature = vector(tensor.ShapeSignatureAsNumpy())
             signature = signature if len(signature) == len(shape) else shape
@@ -133,10 +134,9 @@ class _Reader:
                 else None
             )
             quantization = tensor.Quantization()
-            encoding = _encoding(schema.dtype_of(type), shape, quantization)
-            return TensorInfo(
-                name, type, encoding, shape, signature, tensor.IsVariable(), data, _blocks(quantization)
-            )
+            encoding = read_encoding(schema.dtype_of(type), shape, quantization)
+            blocks = read_blocks(len(shape), quantization)
+            return TensorInfo(name, type, encoding, shape, signature, tensor.IsVariable(), data, blocks)
         except OpkilnError as error:
             raise error.at(f"tensor {name[:200]!r}") from None
 
@@ -145,36 +145,3 @@ def _pick(items: list[T], index: int, what: str) -> T:
     if index >= len(items):
         raise ModelError(f"there is no {what} {index}")
     return items[index]
-
-
-def _encoding(dtype: DType, shape: tuple[int, ...], found: tflite.QuantizationParameters | None) -> Encoding:
-    scales = vector(found.ScaleAsNumpy()) if found else ()
-    if not found or not any(scales) or not dtypes.is_integer(dtype):
-        return Encoding(dtype)
-    zero_points = vector(found.ZeroPointAsNumpy()) or (0,)
-    if not all(0 <= scale < math.inf for scale in scales):
-        raise ModelError("its scales must be finite and not negative")
-    low, high = dtypes.finite_range(dtype)
-    if len(zero_points) not in (1, len(scales)) or not low <= min(zero_points) <= max(zero_points) <= high:
-        raise ModelError(f"its zero points do not fit its scales and the type {dtype}")
-    if len(scales) == 1:
-        return Encoding(dtype, scales, zero_points)
-    # Some converters give a bias the quantized dimension of its filters.
-    axis = found.QuantizedDimension() if len(shape) > 1 else 0
-    if not 0 <= axis < len(shape) or shape[axis] != len(scales):
-        raise ModelError(f"its {len(scales)} scales do not fit axis {axis} of its shape {list(shape)}")
-    return Encoding(dtype, scales, zero_points, axis)
-
-
-def _blocks(quantization: tflite.QuantizationParameters | None) -> Blocks | None:
-    if not quantization or not quantization.DetailsType() or not (table := quantization.Details()):
-        return None
-    if quantization.DetailsType() != _BLOCKWISE:
-        raise UnsupportedError("custom and multi-axis quantization are not supported")
-    # The `tflite` package predates this table. Its first three fields are 32-bit integers.
-    places = [table.Offset(4 + 2 * field) for field in range(3)]
-    scales, zero_points, size = (
-        struct.unpack_from("<i", table.Bytes, table.Pos + at)[0] if at else 0 for at in places
-    )
-    # Quantizers that have no zero points write -1, or leave the field out.
-    return Blocks(scales, zero_points or OMITTED, size)

@@ -69,6 +69,8 @@ class Scope:
     def _lower(self, operation: Operation) -> None:
         if operation.name not in OPERATORS:
             raise UnsupportedError("the operator is not supported")
+        if operation.unread_option:
+            raise UnsupportedError(f"{operation.unread_option} is not supported")
         inputs = [None if index == OMITTED else self.read(index) for index in operation.inputs]
         results = OPERATORS[operation.name](inputs, operation.options, Node(self, operation))
         if len(results) != len(operation.outputs):
@@ -122,6 +124,10 @@ class Node:
     def variables(self) -> Variables:
         """Whatever a CALL_ONCE subgraph puts here becomes part of the model's first state."""
         return self.scope.variables
+
+    def is_in_blocks(self, position: int) -> bool:
+        """Whether this input is stored with a scale for each block. It arrives as plain floats."""
+        return self.scope.graph.tensors[self.operation.inputs[position]].blocks is not None
 
     def update(self, position: int, value: Tensor | Value) -> None:
         index = self.operation.inputs[position]

@@ -52,6 +52,8 @@ class Operation:
     """By the schema's field names. Enumerations are numbers, and vectors tuples."""
     custom_options: bytes = b""
     intermediates: tuple[int, ...] = ()
+    unread_option: str | None = None
+    """An option that is set, but that we cannot follow. The operation must then not run."""
 
     @property
     def subgraphs(self) -> list[int]:
@@ -96,9 +98,13 @@ class ModelFile:
     def reachable(self, *starts: int) -> list[int]:
         """These subgraphs and all that they call."""
         found = list(dict.fromkeys(starts))
+        seen = set(found)
         for index in found:
             for operation in self.subgraphs[index].operations:
-                found += [called for called in dict.fromkeys(operation.subgraphs) if called not in found]
+                for called in operation.subgraphs:
+                    if called not in seen:
+                        seen.add(called)
+                        found.append(called)
         return found
 
     def operations(self, *starts: int) -> list[Operation]:

@@ -95,11 +95,15 @@ def bitcast(x: Value, *, node: Node) -> Value:
 
 
 @operator("FAKE_QUANT")
-def fake_quant(x: Value, *, min: float, max: float, num_bits: int) -> Value:
-    """Rounds to `2 ** num_bits` levels, over a range that is moved until 0 is one of them."""
-    if not (1 <= num_bits <= 16 and -np.inf < min < max < np.inf):
+def fake_quant(x: Value, *, min: float, max: float, num_bits: int, narrow_range: bool = False) -> Value:
+    """Rounds to `2 ** num_bits` levels, over a range that is moved until 0 is one of them.
+
+    A narrow range has one level less.
+    """
+    least_bits = 2 if narrow_range else 1
+    if not (least_bits <= num_bits <= 16 and -np.inf < min < max < np.inf):
         raise ModelError(f"cannot fit {num_bits} bits to the range {min} to {max}")
-    steps = (1 << num_bits) - 1
+    steps = (1 << num_bits) - (2 if narrow_range else 1)
     scale = np.float32(max - min) / np.float32(steps)
     zero_point = np.clip(np.floor(np.float32(-min) / scale + np.float32(0.5)), 0, steps)
     low, high = -zero_point * scale, (steps - zero_point) * scale

@@ -1,11 +1,9 @@
 """Object detection: non-maximum suppression, alone or as the last step of a single-shot detector."""
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
-from flatbuffers import flexbuffers
 
 from opkiln import ops
 from opkiln.errors import InputError, ModelError
@@ -13,31 +11,11 @@ from opkiln.frontends.boxes import drop_above, suppress
 from opkiln.frontends.mobile.detection import Detector, decode_boxes
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.checks import MAX_IMPLIED_ELEMENTS
+from opkiln.frontends.tflite.custom_options import FlexOptions
 from opkiln.frontends.tflite.registry import operator
 from opkiln.frontends.tflite.scope import Node
 from opkiln.graph import TensorType, Value, current, dtypes
 from opkiln.ops.checks import require_equal, require_extents, require_float, require_shape
-
-
-class FlexOptions:
-    """A custom operator's options: numbers in a FlexBuffers map."""
-
-    def __init__(self, raw: bytes) -> None:
-        try:
-            entries = flexbuffers.GetRoot(raw).AsMap
-            self._numbers = {key.AsKey: entries[key.AsKey].AsFloat for key in entries.Keys}
-        except Exception as error:  # damage can make the parser raise nearly anything
-            raise ModelError(f"the options are not a FlexBuffers map of numbers: {error}") from error
-
-    def number(self, name: str, default: float | None = None) -> float:
-        if (number := self._numbers.get(name, default)) is None or math.isnan(number):
-            raise ModelError(f"option {name!r} is missing")
-        return number
-
-    def count(self, name: str, default: int | None = None) -> int:
-        if not 1 <= (number := self.number(name, default)) < 1 << 31:
-            raise ModelError(f"option {name!r} must be a positive int32, not {number:g}")
-        return int(number)
 
 
 @operator("CUSTOM:TFLite_Detection_PostProcess")

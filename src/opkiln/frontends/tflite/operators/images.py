@@ -90,4 +90,4 @@ def local_response_norm(x: Tensor, *, radius: int, bias: float, alpha: float, be
 
 @operator("L2_NORMALIZATION")
 def l2_normalize(x: Tensor, *, node: Node) -> Tensor:
-    return spatial.l2_normalize(x, node.result)
+    return spatial.l2_normalize(x, node.result).recoded(node.result, node.bounds)

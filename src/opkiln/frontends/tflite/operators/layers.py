@@ -7,8 +7,8 @@ from typing import Any
 from opkiln import ops
 from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.mobile import layers, spatial
-from opkiln.frontends.mobile.tensors import UNBOUNDED, Tensor
-from opkiln.frontends.tflite.dynamic_range import operand_for
+from opkiln.frontends.mobile.tensors import UNBOUNDED, Tensor, plain
+from opkiln.frontends.tflite.dynamic_range import operand_for, rounded_to_bytes
 from opkiln.frontends.tflite.registry import operator
 from opkiln.frontends.tflite.scope import Node
 from opkiln.graph import Dim, Shape, Value, current, dims
@@ -168,7 +168,11 @@ def fully_connected(
         x = x.moved(ops.reshape(x.stored, (-1, weights.shape[1])))
     if bias:
         bias = bias.moved(ops.flatten(bias.stored))
-    x = operand_for(weights, x, [-1], asymmetric_quantize_inputs)
+    if node.is_in_blocks(1):
+        # LiteRT's kernels for such weights ignore the option.
+        x = plain(rounded_to_bytes(x.real, [-1], asymmetric=True))
+    else:
+        x = operand_for(weights, x, [-1], asymmetric_quantize_inputs)
     return layers.fully_connected(x, weights, bias, node.result, node.bounds)
 
 
