@@ -23,10 +23,27 @@ PIXEL_RANGES = {
     "face_landmark": (0, 1),
     "selfie_segmentation": (0, 1),
 }
-OTHERS = [
-    *("kws_ref_model", "kws_ref_model_float32", "micro_speech_quantized", "hey_mycroft"),
-    *("mnist_lstm_float", "mnist_lstm_int8", "keyword_scrambled"),
-]
+DEFAULT, REFERENCE = "AUTO", "BUILTIN_REF"
+# For each model, the kernels that it follows and the relative L2 distance that is allowed. Integers must be
+# equal. Floats get about four times what is measured, since other processors sum in other orders.
+PINS = {
+    "mobilenet_v1_0.25_128_quant": (DEFAULT, 0),
+    "mobilenet_v2_1.0_224_quant": (DEFAULT, 0),
+    "tf2_mobilenet_v2_1.0_224_ptq": (DEFAULT, 0),
+    "ssd_traffic_model": (DEFAULT, 1.2e-7),
+    "resnet8_cifar10_float": (REFERENCE, 1e-5),
+    "resnet8_cifar10_int8": (DEFAULT, 0),
+    "face_detection_short_range": (REFERENCE, 4e-6),
+    "face_landmark": (REFERENCE, 2.5e-6),
+    "selfie_segmentation": (DEFAULT, 5e-5),
+    "kws_ref_model": (DEFAULT, 0),
+    "kws_ref_model_float32": (REFERENCE, 4e-4),  # a last bit can move an activation by one int8 step
+    "micro_speech_quantized": (REFERENCE, 0),
+    "hey_mycroft": (REFERENCE, 1.2e-5),
+    "mnist_lstm_float": (REFERENCE, 3e-6),
+    "mnist_lstm_int8": (REFERENCE, 0),
+    "keyword_scrambled": (REFERENCE, 0),
+}
 
 
 def model_bytes(name):
@@ -73,16 +90,15 @@ def litert_answers(name, kernels):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", [*PIXEL_RANGES, *OTHERS])
+@pytest.mark.parametrize("name", PINS)
 def test_a_model_agrees_with_litert(name, backend):
     session = opkiln.InferenceSession(model_bytes(name), backend=backend)
     ours = answers(lambda feeds: session.run(None, feeds), name, [x.name for x in session.get_inputs()])
-    default = litert_answers(name, "AUTO")
+    default = litert_answers(name, DEFAULT)
     # Only the default kernels have this model's custom operator.
-    plain = default if name == "selfie_segmentation" else litert_answers(name, "BUILTIN_REF")
+    plain = default if name == "selfie_segmentation" else litert_answers(name, REFERENCE)
     assert [(x.dtype, x.shape) for x in ours] == [(x.dtype, x.shape) for x in default]
     distances = relative_l2(ours, default), relative_l2(ours, plain), relative_l2(default, plain)
     print(f"\n| `{name}` | {backend} |", *(f"{distance:.1e} |" for distance in distances))
-    tensors = litert.Interpreter(model_content=model_bytes(name)).get_tensor_details()
-    is_quantized = any(each["quantization_parameters"]["scales"].size for each in tensors)
-    assert min(distances[:2]) <= max(1e-4, 1.5 * distances[2] if is_quantized else 0)
+    kernels, limit = PINS[name]
+    assert relative_l2(ours, litert_answers(name, kernels)) <= limit
