@@ -1,3 +1,4 @@
+import json
 import signal
 from pathlib import Path
 from xml.etree import ElementTree
@@ -153,3 +154,94 @@ def test_bad_folders_are_refused(cli, pictures):
     for name in ("grey", "pale"):
         Image.new("L", (4, 4)).save(f"pictures/{name}/0.png")
     assert "4 classes, but the model has only 3 outputs" in cli.refuses(*pictures)
+
+
+@pytest.fixture
+def resumed(cli, command):
+    """The command that goes on from two epochs of two batches."""
+    cli.succeeds(*command, "--epochs", 2, "--checkpoint", "state")
+    return *command, "--epochs", 3, "--resume", "state"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--optimizer lamb", "optimizer AdamW, not LAMB"),
+        ("--precision float16", "precision float32, not float16"),
+        ("--loss nll", "loss CrossEntropy, not NLL"),
+        ("--accumulate 2", "accumulate 1, not 2"),
+        ("--batch-size 16", "batch size 32, not 16"),
+        ("--validation 0.2", "held out 5, not 10"),
+    ],
+)
+def test_resuming_with_other_flags_is_refused(cli, resumed, flags, message):
+    assert message in cli.refuses(*resumed, *flags.split())
+
+
+@pytest.mark.parametrize(("x", "y"), [(POINTS + 1, SIDES), (POINTS, 1 - SIDES)])
+def test_resuming_on_other_data_is_refused(cli, resumed, x, y):
+    np.savez("data.npz", x=x, y=y)
+    assert "other data" in cli.refuses(*resumed)
+
+
+def test_resuming_tells_of_the_changes_that_it_takes(cli, resumed):
+    np.savez_compressed("data.npz", point=POINTS.astype(np.float32), labels=SIDES.astype(np.uint8))
+    assert "--lr 0.5 in place of 0.001" in cli.succeeds(*resumed, "--lr", 0.5).out
+    assert np.abs(weights()["w"]).max() > 0.5
+    result = cli.invoke(*resumed, "--weight-decay", 0.5)
+    assert (result.status, "weight_decay 0.01; going on with 0.5" in result.err) == (0, True)
+
+
+def test_resuming_with_more_data(cli, resumed):
+    np.savez("data.npz", x=np.r_[-POINTS, POINTS], y=np.r_[1 - SIDES, SIDES])
+    result = cli.invoke(*resumed, "--checkpoint", "state", "--plot", "loss.svg")
+    assert (result.status, "50 examples then and 100 now" in result.err) == (0, True)
+    assert "skipped" not in result.out
+    cli.succeeds(*resumed, "--epochs", 4, "--checkpoint", "state")
+    assert len(json.loads(Path("state.json").read_text())["losses"]) == 2 + 2 + 3 + 3
+
+
+def test_resuming_on_other_pictures_is_refused(cli, pictures):
+    cli.succeeds(*pictures, "--epochs", 1, "--checkpoint", "state")
+    resumed = *pictures, "--epochs", 2, "--resume", "state"
+    assert "--normalize unset, not symmetric" in cli.refuses(*resumed, "--normalize", "symmetric")
+    Path("pictures/dark").rename("pictures/murky")
+    assert "class 0 is 'dark', but in the data that is 'light'" in cli.refuses(*resumed)
+    Path("pictures/light").rename("pictures/dark")
+    assert "other classes" in cli.refuses(*resumed)
+    Path("pictures/murky").rename("pictures/light")
+    assert "other data" in cli.refuses(*resumed)
+
+
+def test_a_checkpoint_does_not_rely_on_the_file_beside_it(cli, resumed):
+    """A run may be killed between writing the two."""
+    Path("state.json").unlink()
+    cli.succeeds(*resumed)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_checkpoint_goes_on_as_an_unbroken_run(cli, command, version):
+    stored = Path(__file__).parents[1] / "training" / "checkpoints" / f"version-{version}.safetensors"
+    resumed = *command, "--epochs", 3, "--resume", stored
+    cli.succeeds(*command, "--epochs", 3, "-o", "whole.onnx")
+    assert cli.succeeds(*resumed).out.count("Epoch") == 1
+    np.testing.assert_allclose(weights()["w"], weights("whole.onnx")["w"], rtol=1e-5)
+    assert "precision float32, not bfloat16" in cli.refuses(*resumed, "--precision", "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("method", "written"), [("save", "state"), ("export", "model-trained.onnx")], ids=["saving", "exporting"]
+)
+def test_a_late_ctrl_c_loses_neither_the_work_nor_itself(cli, command, monkeypatch, method, written):
+    usual, handler = getattr(opkiln.Trainer, method), signal.getsignal(signal.SIGINT)
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(opkiln.Trainer, method, usual)
+        signal.raise_signal(signal.SIGINT)
+        usual(*arguments)
+
+    monkeypatch.setattr(opkiln.Trainer, method, interrupted)
+    assert cli.invoke(*command, "--epochs", 1, "--checkpoint", "state").status == 130
+    assert Path(written).exists()
+    assert signal.getsignal(signal.SIGINT) is handler
+    cli.succeeds(*command, "--epochs", 1, "--resume", "state")

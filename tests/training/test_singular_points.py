@@ -9,8 +9,9 @@ from onnx import helper, numpy_helper
 import opkiln
 from harness import BACKENDS, onnx_model
 
-CONSTANTS = """float zero = {0}, float one = {1}, float half = {0.5}, float three = {3}, float third = {0.33333334},
-    int64[1] last = {-1}, int64 first = {0}, int64 second = {1}, int64[2] labels = {1, -100}"""
+CONSTANTS = """float zero = {0}, float one = {1}, float half = {0.5}, float three = {3},
+    float third = {0.33333334}, int64[1] last = {-1},
+    int64 first = {0}, int64 second = {1}, int64[2] labels = {1, -100}"""
 PAIR = "a = Gather(x, first)\n b = Gather(x, second)\n"
 SAFE_SOFTMAX = "p = Softmax(x)\n bad = IsNaN(p)\n q = Where(bad, zero, p)\n y = Mul(q, q)"
 SELU = 1.050701

@@ -159,3 +159,31 @@ def test_export_changes_only_the_trained_weights(tmp_path):
     assert [new.name for old, new in pairs if new != old] == ["head"]
     (served,) = opkiln.InferenceSession(tmp_path / "model.onnx").run(None, {"x": X})
     np.testing.assert_allclose(served, tuning.evaluate({"x": X})[1], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "message"),
+    [
+        (LINEAR, {"optimizer": optim.Adam()}, "optimizer AdamW, not Adam"),
+        (LINEAR, {"precision": "bfloat16"}, "precision float16, not bfloat16"),
+        (LINEAR, {"accumulate": 3}, "accumulate 2, not 3"),
+        (LINEAR, {"loss": "mse"}, "loss CrossEntropy, not MSE"),
+        (LINEAR.replace("0.5", "0.25"), {}, "another model"),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_refused(text, changes, message, tmp_path):
+    arguments = {"trainable": ["b"], "precision": "float16", "accumulate": 2}
+    trainer(**arguments).save(tmp_path / "state")
+    with pytest.raises(opkiln.InputError, match=message):
+        trainer(text, **arguments | changes).load(tmp_path / "state")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_checkpoint_goes_on_with_new_settings(tmp_path):
+    trainer(optimizer=optim.AdamW(0.1, weight_decay=0), clip_norm=1).save(tmp_path / "state")
+    frozen = trainer(optimizer=optim.AdamW(0, [0.9, 0.999], weight_decay=0.0), clip_norm=1.0)
+    frozen.load(tmp_path / "state")
+    frozen.step({"x": X}, LABELS)
+    assert frozen.weights["w"].tolist() == W.tolist()
+    with pytest.warns(UserWarning, match="clip_norm 1.0; going on with None"):
+        trainer(optimizer=optim.AdamW(weight_decay=0)).load(tmp_path / "state")

@@ -18,7 +18,9 @@ from opkiln.cli.training.classes import count_classes
 from opkiln.cli.training.datasets import open_dataset
 from opkiln.cli.training.history import History
 from opkiln.cli.training.loop import Loop, Stopped
+from opkiln.cli.training.origin import Origin
 from opkiln.cli.training.plot import loss_plot, sparkline
+from opkiln.cli.training.resuming import resume_history, resume_trainer, tell_changes
 from opkiln.errors import InputError
 from opkiln.files import check_writable, write_whole
 from opkiln.train.objective import open_onnx
@@ -89,9 +91,12 @@ def train(
     pictures = ImageOptions(normalize, scale, mean, std, resize, layout, bgr)
     dataset = open_dataset(data, make_slots(inputs, shape or (), dim or ()), target, pictures)
     declared = make_slots(inputs, (), ()).values()
-    history = History(batches := plan_batches(declared, len(dataset.targets), validation, batch_size, seed))
-    if not (steps := epochs * history.per_epoch // accumulate):
-        raise InputError(f"--accumulate {accumulate} is more than the {epochs * history.per_epoch} batches")
+    batches = plan_batches(declared, len(dataset.targets), validation, batch_size, seed)
+    history = History(batches, Origin.of(dataset), {"--lr": lr, "--schedule": schedule, "--warmup": warmup})
+    if resume:
+        earlier = resume_history(history, dataset, resume, epochs)
+    if not (steps := history.batches_by(epochs) // accumulate):
+        raise InputError(f"--accumulate {accumulate} is more than the {history.batches_by(epochs)} batches")
 
     settings = opkiln.SessionOptions()
     settings.intra_op_num_threads = threads
@@ -109,10 +114,8 @@ def train(
         options=settings,
     )
     if resume:
-        trainer.load(resume)
-        history.load(resume, trainer.progress.batches)
-        if len(history.losses) > epochs * history.per_epoch:
-            raise InputError(f"{resume} is already past epoch {epochs}; raise --epochs")
+        resume_trainer(trainer, resume)
+        tell_changes(earlier, history, resume)
     classes = len(dataset.classes)
     if loss.classifies:
         classes = count_classes(dataset, trainer.evaluate(dataset.feeds(batches.training(0)[0]))[1])
@@ -122,24 +125,27 @@ def train(
         f"with {batches.held_out:,} held out" + (f", from batch {len(history.losses) + 1}" if resume else "")
     )
     loop = Loop(trainer, dataset, history, loss.classifies)
-    try:
-        loop.run(epochs, checkpoint)
-    except Stopped:
-        loop.save(rescue)
-        print_line(f"Stopped. To go on, run the same command with --resume {shlex.quote(str(rescue))}")
-        raise typer.Exit(INTERRUPTED) from None
+    with loop.answering_ctrl_c():
+        try:
+            loop.run(epochs, checkpoint)
+        except Stopped:
+            loop.save(rescue)
+            print_line(f"Stopped. To go on, run the same command with --resume {shlex.quote(str(rescue))}")
+            raise typer.Exit(INTERRUPTED) from None
 
-    print_line(f"Loss {sparkline(history.losses, sys.stdout.encoding)}")
-    if (skipped := steps - trainer.progress.steps) > 0:
-        print_line(f"{skipped} of {steps} steps were skipped, because a gradient overflowed")
-    trainer.export(output)
-    print_line(f"Saved {output}")
-    if dataset.classes:
-        # `run --labels` expects a line for every output.
-        unused = [f"unused {index}" for index in range(len(dataset.classes), classes)]
-        _save(output.with_suffix(".labels.txt"), "\n".join([*dataset.classes, *unused]) + "\n")
-    if plot:
-        _save(plot, loss_plot(history, f"Loss of {model.name}"))
+        print_line(f"Loss {sparkline(history.losses, sys.stdout.encoding)}")
+        if (skipped := steps - trainer.progress.steps) > 0:
+            print_line(f"{skipped} of {steps} steps were skipped, because a gradient overflowed")
+        trainer.export(output)
+        print_line(f"Saved {output}")
+        if dataset.classes:
+            # `run --labels` expects a line for every output.
+            unused = [f"unused {index}" for index in range(len(dataset.classes), classes)]
+            _save(output.with_suffix(".labels.txt"), "\n".join([*dataset.classes, *unused]) + "\n")
+        if plot:
+            _save(plot, loss_plot(history, f"Loss of {model.name}"))
+    if loop.stop_asked:  # too late to save any time, but a script that runs this must still stop
+        raise typer.Exit(INTERRUPTED)
 
 
 def _check_apart(kept: dict[str, Path | None], written: dict[str, Path | None]) -> None:

@@ -1,18 +1,24 @@
-"""Checkpoints: a safetensors file with the training state, and the counters as its metadata."""
+"""Checkpoints: a safetensors file with the training state, and the counters and setup as its metadata."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from opkiln.errors import InputError
 from opkiln.files import check_writable, write_whole
+from opkiln.train.setup import Setup
 from opkiln.train.step import Key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ENTRY = "opkiln"
+_NOTES = "notes"
+"""A tensor of JSON text, since metadata is limited in size and a run's losses are not."""
 
 _GROWTH_INTERVAL = 500
 _SCALES = 2.0**-14, 2.0**24
@@ -35,25 +41,84 @@ class Progress:
             self.calm_steps = 0
 
 
-def save(path: Path, state: dict[Key, np.ndarray], progress: Progress) -> None:
+@dataclass(frozen=True)
+class Header:
+    """All of a checkpoint but the training state."""
+
+    progress: Progress
+    setup: Setup | None
+    """Version 1 has none."""
+    notes: Any = None
+    """Whatever the caller saved with it."""
+
+
+def save(path: Path, state: dict[Key, np.ndarray], header: Header) -> None:
     check_writable(path)
-    metadata = {_ENTRY: json.dumps({"format_version": FORMAT_VERSION, **asdict(progress)})}
-    write_whole(path, safetensors.numpy.save({"/".join(key): x for key, x in state.items()}, metadata))
+    entry = {
+        "format_version": FORMAT_VERSION,
+        **asdict(header.progress),
+        "setup": asdict(header.setup) if header.setup else None,
+    }
+    tensors = {"/".join(key): x for key, x in state.items()}
+    if header.notes is not None:
+        tensors[_NOTES] = np.frombuffer(json.dumps(header.notes).encode(), np.uint8)
+    write_whole(path, safetensors.numpy.save(tensors, {_ENTRY: json.dumps(entry)}))
 
 
-def load(path: Path, like: dict[Key, np.ndarray]) -> tuple[dict[Key, np.ndarray], Progress]:
-    """Refuses a file whose tensors are not those of `like`."""
+def read_header(path: Path) -> Header:
+    with _opened(path) as file:
+        return _header(file, path)
+
+
+def load(path: Path, like: dict[Key, np.ndarray], setup: Setup) -> tuple[dict[Key, np.ndarray], Header]:
+    """Refuses a file from a run that `setup` cannot go on with, or whose tensors are not those of `like`."""
+    with _opened(path) as file:
+        header, names = _header(file, path), file.keys()
+        tensors = {name: file.get_tensor(name) for name in names if name != _NOTES}
+    if header.setup:
+        setup.require_choices_of(header.setup, path)
+    else:
+        _require_same_scaling(header.progress, setup, path)
+    _require_same_tensors(tensors, like, path)
+    if header.setup and header.setup.frozen != setup.frozen:
+        raise InputError(f"{path} is from another model: the weights that are not trained differ")
+    return {key: np.array(tensors["/".join(key)]) for key in like}, header
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            counters = json.loads((file.metadata() or {})[_ENTRY])
-            if (version := counters.pop("format_version")) != FORMAT_VERSION:
-                raise InputError(f"{path} has format version {version}; this opkiln reads {FORMAT_VERSION}")
-            progress, names = Progress(**counters), file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
+            yield file
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from error
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is not an opkiln checkpoint, or is damaged") from error
+
+
+def _header(file: Any, path: Path) -> Header:
+    entry, names = json.loads((file.metadata() or {})[_ENTRY]), file.keys()
+    if (version := entry.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{path} has format version {version}; this opkiln reads up to {FORMAT_VERSION}")
+    setup = entry.pop("setup", None)
+    notes = json.loads(file.get_tensor(_NOTES).tobytes()) if _NOTES in names else None
+    return Header(Progress(**entry), Setup(**setup) if setup else None, notes)
+
+
+def _require_same_scaling(progress: Progress, setup: Setup, path: Path) -> None:
+    """Version 1 does not name its precision, but only a mixed one scales the loss."""
+    precision, accumulate = setup.essentials["precision"], int(setup.essentials["accumulate"])
+    was_scaled = progress.loss_scale != 1 or progress.calm_steps > 0
+    skipped_steps = progress.steps < progress.batches // accumulate  # overflows can halve the scale to 1
+    if precision == "float32" and was_scaled:
+        raise InputError(f"{path} is from a run with precision float16 or bfloat16, not float32")
+    if precision != "float32" and not was_scaled and not skipped_steps:
+        raise InputError(f"{path} is from a run with precision float32, not {precision}")
+
+
+def _require_same_tensors(tensors: dict[str, np.ndarray], like: dict[Key, np.ndarray], path: Path) -> None:
     wanted = {"/".join(key): x for key, x in like.items()}
     for name in sorted(wanted.keys() ^ tensors.keys()):
         has = "lacks" if name in wanted else "also has"
@@ -63,4 +128,3 @@ def load(path: Path, like: dict[Key, np.ndarray]) -> tuple[dict[Key, np.ndarray]
             raise InputError(
                 f"{name!r} in {path} is {found.dtype} {list(found.shape)}; expected {x.dtype} {list(x.shape)}"
             )
-    return {key: np.array(tensors["/".join(key)]) for key in like}, progress

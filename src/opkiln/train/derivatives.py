@@ -1,7 +1,7 @@
 """Gradients of a model's output, and a check of them against central differences."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,26 +57,33 @@ class ValueAndGrad:
         arrays = dict(zip(fed.names, fed.arrays(feeds), strict=True)) | stored | dict(moved or {})
         if (fed, not moved) not in self._programs:
             declared = [*fed.shapes, *(x.shape for x in stored.values())]
-            self._programs[fed, not moved] = Program(
-                self._backend, partial(self._lower, list(arrays), not moved), declared
-            )
+            wrt = [] if moved else self.wrt
+            # A bound method would make a cycle, which keeps the weights until the collector runs.
+            lower = partial(_lower, self.model, self.output, self.objective, list(arrays), wrt)
+            self._programs[fed, not moved] = Program(self._backend, lower, declared)
         return self._programs[fed, not moved](list(arrays.values()))
 
-    def objective(self, result: Value) -> Value:
+    @staticmethod
+    def objective(result: Value) -> Value:
         return ops.cast(ops.reduce("add", ops.widen(result)), result.dtype)
 
-    def _lower(self, names: list[str], with_gradients: bool, inputs: list[Value]) -> list[Value]:
-        values = dict(zip(names, inputs, strict=True))
-        (result,) = self.model.lower(values, [self.output])
-        if not dtypes.is_float(result.dtype):
-            source = result.node.source if result.node else None
-            raise InputError(f"{self.output!r} is not a floating-point tensor, so it has no gradient").at(
-                source
-            )
-        total = self.objective(result)
-        wrt = [values[name] for name in self.wrt] if with_gradients else []
-        autodiff.require_paths(total, dict(zip(self.wrt, wrt, strict=False)))
-        return [total, *autodiff.gradients([(total, ops.constant(1, total.dtype))], wrt)]
+
+def _lower(
+    model: OnnxModel,
+    output: str,
+    objective: Callable[[Value], Value],
+    names: list[str],
+    wrt: list[str],
+    inputs: list[Value],
+) -> list[Value]:
+    values = dict(zip(names, inputs, strict=True))
+    (result,) = model.lower(values, [output])
+    if not dtypes.is_float(result.dtype):
+        source = result.node.source if result.node else None
+        raise InputError(f"{output!r} is not a floating-point tensor, so it has no gradient").at(source)
+    total, variables = objective(result), {name: values[name] for name in wrt}
+    autodiff.require_paths(total, variables)
+    return [total, *autodiff.gradients([(total, ops.constant(1, total.dtype))], list(variables.values()))]
 
 
 def _default_wrt(model: OnnxModel) -> list[str]:
@@ -104,7 +111,8 @@ def value_and_grad(
 class _Projected(ValueAndGrad):
     """Weighs the output unevenly: a plain sum has no gradient through a softmax, right or wrong."""
 
-    def objective(self, result: Value) -> Value:
+    @staticmethod
+    def objective(result: Value) -> Value:
         weights = ops.sin(ops.cast(ops.iota(result.size), dtypes.float64) * 1.7 + 1)
         return ops.reduce("add", ops.cast(ops.flatten(result), dtypes.float64) * weights)
 

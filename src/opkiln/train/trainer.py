@@ -1,19 +1,19 @@
 """`Trainer`: fine-tunes an ONNX model, one batch at a time."""
 
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opkiln import losses
+from opkiln.backends.plan import Plan
 from opkiln.errors import InputError
+from opkiln.frontends.onnx.model import OnnxModel
 from opkiln.frontends.onnx.operators.random import seeded
-from opkiln.graph import Value, dtypes
+from opkiln.graph import Value, dtypes, interrupts
 from opkiln.graph.resident import on_host
 from opkiln.optim import AdamW, Clock, Optimizer
 from opkiln.session.devices import adopt, is_on_gpu
@@ -23,8 +23,10 @@ from opkiln.session.program import Program
 from opkiln.session.request import Feeds
 from opkiln.train import checkpoint
 from opkiln.train.export import Template
+from opkiln.train.interruption import whole_or_not_at_all
 from opkiln.train.modes import in_mode
 from opkiln.train.objective import Fed, open_onnx, output_name
+from opkiln.train.setup import Setup
 from opkiln.train.step import Call, Key, Recipe
 from opkiln.train.trainable import select_trainable
 
@@ -79,6 +81,7 @@ class Trainer:
             clip_norm,
             accumulate,
         )
+        self._training_mode = training_mode
         self._training, self._statistics = in_mode(opened, training_mode)
         self._serving, _ = in_mode(opened, False)
         self.trainable = [
@@ -118,50 +121,66 @@ class Trainer:
         updates = (progress.batches + 1) % recipe.accumulate == 0
         scalars = progress.loss_scale, recipe.optimizer.rate(progress.steps), progress.steps + 1
 
-        def lower(call: Call, scale: Value, rate: Value, number: Value) -> list[Value]:
-            return recipe.step(
-                self._training, self._statistics, call, scale, Clock(rate, number) if updates else None
-            )
+        lower = partial(_lower_step, recipe, self._training, self._statistics, updates)
+        kind = "update" if updates else "accumulate"
+        program, arguments = self._prepare(kind, lower, feeds, target, scalars)
 
-        with seeded(progress.seed, progress.batches), _whole_or_not_at_all():
-            loss, sound, *state = self._run(
-                "update" if updates else "accumulate", lower, feeds, target, scalars
-            )
-            self._state = dict(zip(self._state, state, strict=True))
-            loss, sound = on_host(loss), on_host(sound)
-            mixed = recipe.precision != dtypes.float32
-            if not np.isfinite(loss).all() or not (sound or mixed):
-                what = "a gradient" if np.isfinite(loss).all() else f"the loss ({loss.sum()})"
-                raise InputError(
-                    f"{what} is not finite at step {progress.steps + 1}: "
-                    "look for NaN in the data, or lower the learning rate"
-                )
-            progress.batches += 1
-            progress.steps += bool(updates and sound)
-            if updates and mixed:
-                progress.adapt_scale(overflowed=not sound)
+        def learn(plan: Plan) -> np.ndarray:
+            with whole_or_not_at_all():
+                return self._take_results(plan.run(arguments), updates)
+
+        loss = seeded(progress.seed, progress.batches).run(program.with_plan, arguments, learn)
         return float(loss.sum()) if recipe.loss is None or loss.ndim == 0 else loss
 
     def evaluate(self, feeds: Feeds, target: Any = None) -> tuple[float | None, np.ndarray]:
         """The loss, if there can be one, and the output, with Dropout and BatchNormalization as in use."""
-        results = self._run(
-            "evaluate", lambda call: self._recipe.forward(self._serving, call, []), feeds, target
-        )
-        loss, output = map(on_host, results)
+        lower = partial(self._recipe.forward, self._serving, also=[])
+        program, arguments = self._prepare("evaluate", lower, feeds, target)
+        loss, output = map(on_host, program(arguments))
         return None if target is None and self._recipe.loss else float(loss.sum()), output
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        checkpoint.save(Path(path), {key: on_host(x) for key, x in self._state.items()}, self.progress)
+    def save(self, path: str | os.PathLike[str], notes: Any = None) -> None:
+        """`notes` is anything that JSON can hold. `checkpoint.read_header` gives it back."""
+        state = {key: on_host(x) for key, x in self._state.items()}
+        checkpoint.save(Path(path), state, checkpoint.Header(self.progress, self._setup, notes))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Goes on from a checkpoint of a trainer that was made with the same arguments."""
-        state, progress = checkpoint.load(Path(path), self._state)
-        self._keep(state)
-        self.progress = progress
+        """Goes on from a checkpoint. Another model, optimizer, loss, precision or `accumulate` is an error.
+
+        The learning rate is this trainer's own. So are the other settings, with a warning if they differ.
+        """
+        state, header = checkpoint.load(Path(path), self._state, self._setup)
+        if header.setup:
+            self._setup.warn_of_changes(header.setup, Path(path))
+        with interrupts.deferred():
+            self._keep(state)
+            self.progress = header.progress
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """The original model with the new weights."""
         self._template.write(Path(path), self.weights)
+
+    @cached_property
+    def _setup(self) -> Setup:
+        return Setup.of(self.model, {*self.trainable, *self._statistics}, self._recipe, self._training_mode)
+
+    def _take_results(self, results: list[Any], updates: bool) -> np.ndarray:
+        """Keeps a step's new state, counts the step, and returns its loss."""
+        loss, finite, *state = results
+        self._state = dict(zip(self._state, state, strict=True))
+        loss, finite, progress = on_host(loss), on_host(finite), self.progress
+        mixed = self._recipe.precision != dtypes.float32
+        if not np.isfinite(loss).all() or not (finite or mixed):
+            what = "a gradient" if np.isfinite(loss).all() else f"the loss ({loss.sum()})"
+            raise InputError(
+                f"{what} is not finite at step {progress.steps + 1}: "
+                "look for NaN in the data, or lower the learning rate"
+            )
+        progress.batches += 1
+        progress.steps += bool(updates and finite)
+        if updates and mixed:
+            progress.adapt_scale(overflowed=not finite)
+        return loss
 
     def _keep(self, state: dict[Key, np.ndarray]) -> None:
         self._state = {key: self._backend.resident(x) for key, x in state.items()}
@@ -176,14 +195,15 @@ class Trainer:
             state.update({(role, name): np.zeros_like(state["weight", name]) for name in self.trainable})
         return state
 
-    def _run(
+    def _prepare(
         self,
         kind: str,
         lower: Callable[..., list[Value]],
         feeds: Feeds,
         target: Any,
         scalars: Sequence[float] = (),
-    ) -> list[Any]:
+    ) -> tuple[Program, list[Any]]:
+        """A program and its arguments. `lower` must not hold the trainer, or that would make a cycle."""
         fed, keys = Fed.of(self.model, feeds), list(self._state)
         takes_gpu = self._backend.is_gpu
         targets = (
@@ -192,16 +212,18 @@ class Trainer:
             else [adopt(target) if takes_gpu and is_on_gpu(target) else np.asarray(target)]
         )
 
+        has_target = bool(targets)
+
         def lower_all(inputs: list[Value]) -> list[Value]:
             rest = iter(inputs)
             call = Call(
                 dict(zip(fed.names, rest, strict=False)),
                 dict(zip(keys, rest, strict=False)),
-                next(rest) if targets else None,
+                next(rest) if has_target else None,
             )
             return lower(call, *rest)
 
-        if (key := (fed, kind, not targets)) not in self._programs:
+        if (key := (fed, kind, has_target)) not in self._programs:
             declared = [
                 *fed.shapes,
                 *(x.shape for x in self._state.values()),
@@ -209,7 +231,7 @@ class Trainer:
             ]
             self._programs[key] = Program(self._backend, lower_all, declared)
         numbers = [np.array(number, np.float64) for number in scalars]
-        return self._programs[key]([*fed.arrays(feeds, takes_gpu), *self._state.values(), *targets, *numbers])
+        return self._programs[key], [*fed.arrays(feeds, takes_gpu), *self._state.values(), *targets, *numbers]
 
 
 def _choose(what: str, name: Any, table: dict[str, Any]) -> Any:
@@ -218,18 +240,14 @@ def _choose(what: str, name: Any, table: dict[str, Any]) -> Any:
     return table[name]
 
 
-@contextmanager
-def _whole_or_not_at_all() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends, so that weights and counters agree. A second gets through."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
-    try:
-        yield
-    finally:
-        if signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler:
-            raise KeyboardInterrupt
+def _lower_step(
+    recipe: Recipe,
+    model: OnnxModel,
+    statistics: dict[str, str],
+    updates: bool,
+    call: Call,
+    scale: Value,
+    rate: Value,
+    number: Value,
+) -> list[Value]:
+    return recipe.step(model, statistics, call, scale, Clock(rate, number) if updates else None)

@@ -1,7 +1,8 @@
 """Examples to learn from: the arrays of an .npz file, or pictures in a folder for each class."""
 
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,12 @@ class Dataset:
     feeds: Callable[[np.ndarray], dict[str, np.ndarray]]
     """The model's inputs for the examples with these numbers."""
     targets: np.ndarray
+    checksums: np.ndarray
+    """One for each example, of what is stored and of its target."""
     classes: Sequence[str] = ()
     """Their names, where the data has them."""
+    preparation: Mapping[str, str] = field(default_factory=dict)
+    """The flags that turn what is stored into the model's input."""
 
 
 def open_dataset(
@@ -66,7 +71,20 @@ def _from_arrays(path: Path, slots: Mapping[str, Slot], target: str | None) -> D
     if arrays[target].dtype.kind not in "biuf":
         raise InputError(f"the target {target!r} is {arrays[target].dtype}; expected numbers")
     inputs = {name: _as_declared(arrays[key], slots[name]) for name, key in keys.items()}
-    return Dataset(lambda rows: {name: array[rows] for name, array in inputs.items()}, arrays[target])
+    return Dataset(
+        lambda rows: {name: array[rows] for name, array in inputs.items()},
+        arrays[target],
+        _row_checksums(inputs.values(), arrays[target]),
+    )
+
+
+def _row_checksums(inputs: Iterable[np.ndarray], targets: np.ndarray) -> np.ndarray:
+    checksums = [
+        zlib.crc32(row.astype(np.float64).tobytes()) for row in targets
+    ]  # in whatever type they come
+    for array in inputs:
+        checksums = [zlib.crc32(row.tobytes(), start) for row, start in zip(array, checksums, strict=True)]
+    return np.array(checksums, np.uint32)
 
 
 def _as_declared(array: np.ndarray, slot: Slot) -> np.ndarray:
@@ -93,11 +111,30 @@ def _from_pictures(root: Path, slots: Mapping[str, Slot], options: ImageOptions)
     # The first picture settles the sizes that the model leaves open, so that pictures can share a batch.
     slot = replace(slot, shape=[1, *slot.shape[1:]])
     slot = replace(slot, shape=read_image(paths[0], slot, options).shape)
+    labels = np.repeat(np.arange(len(classes)), [len(pictures) for pictures in classes.values()])
+    checksums = [
+        zlib.crc32(path.read_bytes(), label) for path, label in zip(paths, labels.tolist(), strict=True)
+    ]
     return Dataset(
         lambda rows: {slot.name: np.concatenate([read_image(paths[row], slot, options) for row in rows])},
-        np.repeat(np.arange(len(classes)), [len(pictures) for pictures in classes.values()]),
+        labels,
+        np.array(checksums, np.uint32),
         list(classes),
+        _as_flags(options),
     )
+
+
+def _as_flags(options: ImageOptions) -> dict[str, str]:
+    flags = {
+        "--normalize": options.normalization,
+        "--scale": options.scale,
+        "--mean": options.mean,
+        "--std": options.std,
+        "--resize": options.resize,
+        "--layout": options.layout,
+        "--bgr": "on" if options.bgr else "off",
+    }
+    return {flag: "unset" if value is None else str(value) for flag, value in flags.items()}
 
 
 def _visible(folder: Path) -> list[Path]:

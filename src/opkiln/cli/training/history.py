@@ -1,13 +1,15 @@
-"""The losses of a run. They are kept beside its checkpoint, so that a resumed run reports all of them."""
+"""The losses of a run. They are kept in its checkpoint, so that a resumed run reports all of them."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opkiln.cli.training.batches import Batches
+from opkiln.cli.training.origin import Origin
 from opkiln.errors import InputError
 from opkiln.files import write_whole
+from opkiln.train.checkpoint import read_header
 
 
 class Epoch(NamedTuple):
@@ -27,33 +29,64 @@ class Epoch(NamedTuple):
 @dataclass
 class History:
     batches: Batches
+    origin: Origin | None
+    """Unknown for a checkpoint of version 1."""
+    rate_flags: dict[str, Any]
     losses: list[float] = field(default_factory=list)
     """One for each batch."""
     epochs: list[Epoch] = field(default_factory=list)
+    starts: list[int] = field(default_factory=lambda: [0])
+    """The number of each epoch's first batch, with that of the epoch under way last."""
 
     @property
     def per_epoch(self) -> int:
         return len(self.batches.training(0))
 
-    def save(self, checkpoint: Path) -> None:
-        write_whole(_beside(checkpoint), json.dumps(asdict(self)).encode())
+    def batches_by(self, epoch: int) -> int:
+        """How many the run will have had at the end of that epoch, counted from 1."""
+        return self.starts[-1] + (epoch - len(self.epochs)) * self.per_epoch
 
-    def load(self, checkpoint: Path, done: int) -> None:
-        """Takes over the first `done` batches of a run that had the same ones."""
-        path = _beside(checkpoint)
-        try:
-            stored = json.loads(path.read_bytes())
-            earlier = Batches(**stored["batches"])
-            self.losses = [float(stored["losses"][index]) for index in range(done)]
-            self.epochs = [Epoch(*epoch) for epoch in stored["epochs"]][: done // self.per_epoch]
-        except (FileNotFoundError, LookupError, TypeError, ValueError) as error:
-            raise InputError(f"{path}, which belongs to the checkpoint, is missing or damaged") from error
-        for name, was in asdict(earlier).items():
+    def end_epoch(self, epoch: Epoch) -> None:
+        self.epochs.append(epoch)
+        self.starts.append(len(self.losses))
+
+    def take_over(self, earlier: "History", checkpoint: Path) -> None:
+        """With another number of examples there are other batches, so the epoch under way starts again."""
+        expected = earlier.batches
+        resized = expected.examples != self.batches.examples
+        if resized and earlier.origin:
+            expected = replace(expected, examples=self.batches.examples, held_out=self.batches.held_out)
+        for name, was in asdict(expected).items():
             if was != (now := getattr(self.batches, name)):
                 raise InputError(
                     f"{checkpoint} is from a run with {name.replace('_', ' ')} {was}, not {now}: "
                     "resume with the same data and options"
                 )
+        self.losses, self.epochs, self.starts = earlier.losses, earlier.epochs, earlier.starts
+        if resized:
+            self.starts[-1] = len(self.losses)
+
+    def write_beside(self, checkpoint: Path) -> None:
+        """A copy for other programs to read."""
+        write_whole(_beside(checkpoint), json.dumps(asdict(self)).encode())
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "History":
+        """A checkpoint of version 1 relies on the file beside it, which may be some batches ahead."""
+        header = read_header(checkpoint)
+        done, holder = header.progress.batches, checkpoint if header.notes else _beside(checkpoint)
+        try:
+            stored = header.notes or json.loads(holder.read_bytes())
+            origin = Origin(**stored["origin"]) if "origin" in stored else None
+            history = cls(Batches(**stored["batches"]), origin, dict(stored.get("rate_flags", {})))
+            history.losses = [float(stored["losses"][index]) for index in range(done)]
+            epochs = [Epoch(*epoch) for epoch in stored["epochs"]]
+            starts = stored.get("starts") or [i * history.per_epoch for i in range(len(epochs) + 1)]
+            history.starts = [start for start in starts if start <= done]
+            history.epochs = epochs[: len(history.starts) - 1]
+        except (FileNotFoundError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{holder}, which holds the run's losses, is missing or damaged") from error
+        return history
 
 
 def _beside(checkpoint: Path) -> Path:

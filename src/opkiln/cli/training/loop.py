@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,36 +32,43 @@ class Loop:
     data: Dataset
     history: History
     classifies: bool
-    _stop_asked: bool = False
+    stop_asked: bool = False
 
-    def run(self, epochs: int, checkpoint: Path | None) -> None:
-        """Goes on from where the trainer is. With a `checkpoint`, saves it after each epoch."""
-        usual = signal.getsignal(signal.SIGINT)
+    @contextmanager
+    def answering_ctrl_c(self) -> Iterator[None]:
+        """In the block, the first Ctrl-C only sets `stop_asked`. A second does not wait."""
 
         def ask_to_stop(*_: object) -> None:
-            self._stop_asked = True
-            signal.signal(signal.SIGINT, usual)  # a second Ctrl-C does not wait
+            if self.stop_asked:
+                raise KeyboardInterrupt
+            self.stop_asked = True
 
-        signal.signal(signal.SIGINT, ask_to_stop)
+        usual = signal.getsignal(signal.SIGINT)
         try:
-            for epoch in range(len(self.history.epochs), epochs):
-                title = f"Epoch {epoch + 1:>{len(str(epochs))}}/{epochs}"
-                self.history.epochs.append(Epoch(self._learn(epoch, title), *self._validate()))
-                print_line(f"{title}  {self.history.epochs[-1]}")
-                if checkpoint:
-                    self.save(checkpoint)
+            signal.signal(signal.SIGINT, ask_to_stop)
+            yield
         finally:
             signal.signal(signal.SIGINT, usual)
 
+    def run(self, epochs: int, checkpoint: Path | None) -> None:
+        """Goes on from where the trainer is. With a `checkpoint`, saves it after each epoch."""
+        for epoch in range(len(self.history.epochs), epochs):
+            title = f"Epoch {epoch + 1:>{len(str(epochs))}}/{epochs}"
+            self.history.end_epoch(Epoch(self._learn(epoch, title), *self._validate()))
+            print_line(f"{title}  {self.history.epochs[-1]}")
+            if checkpoint:
+                self.save(checkpoint)
+        if self.stop_asked:
+            raise Stopped
+
     def save(self, checkpoint: Path) -> None:
-        # The history goes first: one that is ahead of the weights can be cut back.
-        self.history.save(checkpoint)
-        self.trainer.save(checkpoint)
+        self.trainer.save(checkpoint, asdict(self.history))
+        self.history.write_beside(checkpoint)
 
     def _learn(self, epoch: int, title: str) -> float:
         batches, losses = self.history.batches.training(epoch), self.history.losses
-        first = epoch * len(batches)
-        with self._going_through(batches, title, self.trainer.progress.batches - first) as remaining:
+        first = self.history.starts[epoch]
+        with self._going_through(batches, title, len(losses) - first) as remaining:
             for rows in remaining:
                 losses.append(self.trainer.step(self.data.feeds(rows), self.data.targets[rows]))
         return _mean(losses[first:], batches)
@@ -94,7 +101,7 @@ class Loop:
 
         def remaining() -> Iterator[np.ndarray]:
             for rows in batches[done:]:
-                if self._stop_asked:
+                if self.stop_asked:
                     raise Stopped
                 yield rows
                 bar.advance(task)

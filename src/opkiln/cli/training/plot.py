@@ -24,7 +24,7 @@ def sparkline(losses: Sequence[float], encoding: str) -> str:
 
 
 def loss_plot(history: History, title: str) -> str:
-    places = (np.arange(len(history.losses)) + 1) / history.per_epoch
+    places = np.interp(np.arange(len(history.losses)) + 1, history.starts, range(len(history.starts)))
     batches = zip(_thinned(places, MAX_POINTS), _thinned(history.losses, MAX_POINTS), strict=True)
     epochs = list(enumerate(history.epochs, 1))
     validated = [(at, epoch.validation_loss) for at, epoch in epochs if epoch.validation_loss is not None]

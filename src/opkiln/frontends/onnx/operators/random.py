@@ -5,9 +5,8 @@ Each node has a stream of its own, which goes on from call to call. With a seed 
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextvars import Context, ContextVar, copy_context
 from functools import cache
 from weakref import WeakKeyDictionary
 
@@ -31,14 +30,12 @@ _streams: WeakKeyDictionary[OnnxNode, RandomState] = WeakKeyDictionary()
 _override: ContextVar[Callable[[OnnxNode], RandomState] | None] = ContextVar("override", default=None)
 
 
-@contextmanager
-def seeded(*entropy: int) -> Iterator[None]:
-    """Calls in the block draw from streams that only these numbers and the nodes' names determine."""
-    token = _override.set(cache(lambda node: RandomState(PCG64([*entropy, zlib.crc32(node.label.encode())]))))
-    try:
-        yield
-    finally:
-        _override.reset(token)
+def seeded(*entropy: int) -> Context:
+    """Calls run in this context draw from streams that only these numbers and the nodes' names determine."""
+    streams = cache(lambda node: RandomState(PCG64([*entropy, zlib.crc32(node.label.encode())])))
+    context = copy_context()
+    context.run(_override.set, streams)
+    return context
 
 
 def _noise(distribution: Distribution, shape: Sequence[Dim], seed: float | None, node: NodeContext) -> Value:

@@ -1,0 +1,52 @@
+"""What a run learns from, in short: enough to tell more of the same data from other data on resuming."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from opkiln.cli.display import format_names
+from opkiln.cli.training.datasets import Dataset
+from opkiln.errors import InputError
+
+_SAMPLE_SIZE = 256
+_LEAST_KEPT = 0.75
+"""The share of earlier examples that must remain. It leaves room to drop or relabel some bad ones."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    classes: list[str]
+    preparation: dict[str, str]
+    """The flags that turn a picture into numbers."""
+    checksum: int
+    """Of all examples, in their order."""
+    sample: list[int]
+    """The checksums of a few examples, each with its target."""
+
+    @classmethod
+    def of(cls, data: Dataset) -> "Origin":
+        return cls(
+            list(data.classes),
+            dict(data.preparation),
+            zlib.crc32(data.checksums.astype("<u4").tobytes()),
+            np.unique(data.checksums)[:_SAMPLE_SIZE].tolist(),  # the lowest are as good as a random choice
+        )
+
+    def require_continued_by(self, data: Dataset, checkpoint: Path) -> None:
+        """Classes may be added at the end, since all others then keep their numbers."""
+        for number, name in enumerate(self.classes):
+            if name not in data.classes[number : number + 1]:
+                raise InputError(
+                    f"{checkpoint} is from a run with other classes: its class {number} is {name!r}, "
+                    f"but in the data that is {format_names(data.classes[number : number + 1])}"
+                )
+        for flag, was in self.preparation.items():
+            if (now := data.preparation.get(flag)) != was:
+                raise InputError(f"{checkpoint} is from a run with {flag} {was}, not {now}")
+        if np.isin(self.sample, data.checksums).mean() < _LEAST_KEPT:
+            raise InputError(
+                f"{checkpoint} is from a run on other data: many of its examples are gone or have other "
+                "targets. To learn from new data, train the model that the run wrote, without --resume"
+            )
