@@ -3,6 +3,8 @@
 A loop whose values keep their shapes becomes one `Loop` node, which back ends run natively. Any other
 loop, and a branch on computed data, becomes a host operator that calls its bodies as programs of their
 own, each compiled on first use. Shapes and even ranks may then change from pass to pass.
+
+What is wrong with a model's body or branch is an error only in a call that runs it.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,14 +13,28 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.errors import ModelError
-from opkiln.graph import Builder, Dim, Region, TensorType, Value, current, dims, dtypes, interrupts
+from opkiln.errors import ModelError, OpkilnError
+from opkiln.graph import (
+    Builder,
+    Dim,
+    Expr,
+    Graph,
+    Region,
+    TensorType,
+    Value,
+    current,
+    dims,
+    dtypes,
+    interrupts,
+)
 from opkiln.graph.builder import SMALL, Declared, Lowering, NotStatic, Program
-from opkiln.graph.evaluate import evaluate
-from opkiln.ops.creation import constant, from_dims, known_scalar
+from opkiln.graph.evaluate import evaluate, require_memory
+from opkiln.ops.arithmetic import Elementwise, Require
+from opkiln.ops.creation import constant, from_dims, known_dims, known_scalar
 from opkiln.ops.hosted import host
+from opkiln.ops.indexing import Scatter, Take
 from opkiln.ops.specialise import dim_of, int_of
-from opkiln.ops.views import narrow, numbers, relabel, reshape
+from opkiln.ops.views import View, full, narrow, numbers, relabel, reshape
 
 FOREVER = (1 << 63) - 1
 
@@ -63,6 +79,12 @@ class Loop(Region):
         return [np.array(passes), *carried, *stacked]
 
 
+class _BodyBuilder(Builder):
+    def symbol(self, example: int, signed: bool = False) -> Expr:
+        """A symbol that a body binds would have no value outside it, nor any if no pass is made."""
+        raise NotStatic
+
+
 def branch(condition: Value, then: Lowering, otherwise: Lowering, captured: Sequence[Value]) -> list[Value]:
     """The results of `then(captured)` or of `otherwise(captured)`. Neither may use any other value."""
     condition = _as_condition(condition)
@@ -79,29 +101,40 @@ def loop(
     captured: Sequence[Value] = (),
     trips: Value | Dim | None = None,
     condition: Value | None = None,
-    empty_results: Sequence[np.ndarray] = (),
+    empty_results: Sequence[np.ndarray] | None = None,
 ) -> tuple[list[Value], list[Value]]:
     """The final carried values, and the per-pass results stacked on a new first axis.
 
     The loop ends after `trips` passes, or when `condition`, and then the one that `body` returns, is
-    false. `body` may use no value that it is not given. `empty_results` stand for the stacked results
-    where no pass is made and the body's shapes cannot be known without one.
+    false. `body` may use no value that it is not given.
+
+    A body that comes from a model needs `empty_results`. They stand for the stacked results where no pass
+    is made and the body cannot be lowered. Without them, that is an error.
     """
     go_on = constant(True) if condition is None else _as_condition(condition)
     if isinstance(trips, Value):
         trips = dim_of(trips)
     limit = FOREVER if trips is None else dims.maximum(trips, 0)
+    carried, captured = list(carried), list(captured)
     try:
-        return _native_loop(body, list(carried), list(captured), limit, go_on)
+        return _native_loop(body, carried, captured, limit, go_on)
     except NotStatic:
-        return _host_loop(body, list(carried), list(captured), limit, go_on, empty_results)
+        pass
+    except OpkilnError:
+        if empty_results is None or (current().guards.less(0, limit) and int_of(go_on)):
+            raise
+        if empty_results:
+            _fix_sizes([*carried, *captured])
+        return carried, [constant(rows) for rows in empty_results]
+    no_rows = _results_of_no_pass(body, carried, captured, empty_results) if empty_results else []
+    return _host_loop(body, carried, captured, limit, go_on, no_rows)
 
 
 def _native_loop(
     body: LoopBody, carried: list[Value], captured: list[Value], trips: Dim, go_on: Value
 ) -> tuple[list[Value], list[Value]]:
     outer = current()
-    with Builder(parent=outer) as inner:
+    with _BodyBuilder(parent=outer) as inner:
         number = inner.parameter(TensorType(dtypes.int64, ()))
         parameters = [inner.parameter(x.type) for x in carried]
         again, updated, results = body(number, parameters, captured)
@@ -114,10 +147,13 @@ def _native_loop(
         if any(x.dtype in (dtypes.opaque, dtypes.string) for x in (*carried, *results)):
             raise NotStatic
         updated = [relabel(new, old.shape) for new, old in zip(updated, carried, strict=True)]
+    if dims.example(trips) == 0 and outer.guards.equal(trips, 0):  # no back end need make room for the body
+        return carried, [full((0, *x.shape), 0, x.dtype) for x in results]
     ends_early = not (known_scalar(go_on) and known_scalar(again))
     if results and ends_early and not outer.guards.at_most(trips, SMALL):
         raise NotStatic  # room for every allowed pass could be far more than is needed
     graph = inner.finish([again, *updated, *results])
+    _check_constants(graph)
     op = Loop(graph, trips, tuple(dim for x in results for dim in x.shape))
     passes, *outputs = outer.node(op, go_on, *carried, *graph.free_values()).outputs
     stacked = outputs[len(carried) :]
@@ -127,13 +163,51 @@ def _native_loop(
     return outputs[: len(carried)], stacked
 
 
+def _check_constants(body: Graph) -> None:
+    """Raise now what would be raised when a back end folds the body's constants, pass or no pass."""
+    known: dict[Value, Any] = {}
+    for node in body.nodes:
+        if node.is_constant and not isinstance(node.op, View):
+            with current().lowering(node.source or ""):
+                require_memory(node.output.type, dims.example)
+            may_divide_by_zero = isinstance(node.op, Elementwise) and dtypes.is_integer(node.output.dtype)
+            if may_divide_by_zero or isinstance(node.op, Take | Scatter | Require):
+                known[node.output] = evaluate(node.output, known.get)
+
+
+def _results_of_no_pass(
+    body: LoopBody, carried: list[Value], captured: list[Value], fallback: Sequence[np.ndarray]
+) -> list[TensorType]:
+    """No rows, each of the type that the first pass would give it."""
+    try:
+        with _BodyBuilder(parent=current()):
+            _, _, results = body(constant(0, dtypes.int64), carried, captured)
+        return [TensorType(x.dtype, (0, *x.shape)) for x in results]
+    except NotStatic:
+        pass
+    except OpkilnError:
+        _fix_sizes([*carried, *captured])
+    return [TensorType(rows.dtype, rows.shape) for rows in fallback]
+
+
+def _fix_sizes(values: Sequence[Value]) -> None:
+    """Keep the plan from calls with other sizes, for which a body that failed here might not.
+
+    Such calls would otherwise get results whose shapes depend on which plan was made first.
+    """
+    for x in values:
+        elements = known_dims(x)
+        for dim in [*x.shape, *([] if elements is None else elements.flat)]:
+            current().guards.fix(dim)
+
+
 def _host_loop(
     body: LoopBody,
     carried: list[Value],
     captured: list[Value],
     trips: Dim,
     go_on: Value,
-    empty_results: Sequence[np.ndarray],
+    no_rows: list[TensorType],
 ) -> tuple[list[Value], list[Value]]:
     count = len(carried)
 
@@ -144,16 +218,20 @@ def _host_loop(
 
     one_pass = _program(lower, 1 + count, captured)
 
-    def run(limit: np.ndarray, flag: np.ndarray, *values: Any) -> list[Any]:
+    def run(limit: np.ndarray, flag: np.ndarray, empty_sizes: np.ndarray, *values: Any) -> list[Any]:
         state, rows = list(values[:count]), list[list[Any]]()
         while flag and len(rows) < limit:
             interrupts.poll()
             flag, *results = one_pass([np.array(len(rows)), *state, *values[count:]])
             state = results[:count]
             rows.append(results[count:])
-        return [*state, *(map(np.stack, zip(*rows, strict=True)) if rows else empty_results)]
+        if rows:
+            return [*state, *map(np.stack, zip(*rows, strict=True))]
+        sizes = iter(empty_sizes.tolist())
+        return [*state, *(np.empty([next(sizes) for _ in shape], dtype) for dtype, shape in no_rows)]
 
-    outputs = host("loop", run, from_dims(trips), go_on, *carried, *_varying(captured))
+    empty_sizes = from_dims([dim for _, shape in no_rows for dim in shape])
+    outputs = host("loop", run, from_dims(trips), go_on, empty_sizes, *carried, *_varying(captured))
     return outputs[:count], outputs[count:]
 
 

@@ -77,4 +77,4 @@ def while_(call: Call) -> list[Value]:
         return lower_outputs(condition, [*updated, *fixed])[0], updated, []
 
     go_on = lower_outputs(condition, values)[0]
-    return ops.loop(one_pass, values[:count], values[count:], condition=go_on)[0]
+    return ops.loop(one_pass, values[:count], values[count:], condition=go_on, empty_results=[])[0]

@@ -6,10 +6,11 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
 from opkiln.frontends.onnx.syntax import OnnxGraph
-from opkiln.graph import Dim, Value, dtypes
+from opkiln.graph import Dim, Value, current, dtypes
 from opkiln.ops.checks import require_equal
 
 
@@ -41,22 +42,28 @@ class _Body(Subgraph):
         super().__init__(graph, node)
         if len(graph.outputs) < first_row:
             raise ModelError(f"the body needs at least {first_row} outputs, not {len(graph.outputs)}")
-        self._first_row = first_row
-        self.no_rows = [_no_rows(arg.dtype, arg.shape) for arg in graph.outputs[first_row:]]
-        """The stacked outputs when no pass is made: as declared, until lowering shows the real types."""
-        self._lowered = False
+        self._rows = graph.outputs[first_row:]
+        self.no_rows = [_no_rows(arg.dtype, arg.shape) for arg in self._rows]
+        """The stacked outputs, as declared, for when no pass is made and the body cannot be lowered."""
 
-    def __call__(self, captured: Sequence[Value], arguments: Sequence[Value] = ()) -> list[Value]:
-        results = super().__call__(captured, arguments)
-        if not self._lowered:
-            self._lowered = True
-            self.no_rows[:] = [_no_rows(x.dtype, x.shape) for x in results[self._first_row :]]
-        return results
+    def as_declared_if_empty(self, stacked: list[Value]) -> list[Value]:
+        """On empty inputs, a body can give shapes that no real pass has. The declared lengths then win."""
+        return [_as_declared_if_empty(rows, arg.shape) for rows, arg in zip(stacked, self._rows, strict=True)]
 
 
 def _no_rows(dtype: np.dtype | None, shape: Sequence[object]) -> np.ndarray:
     lengths = [dim if isinstance(dim, int) else 0 for dim in shape]
     return np.empty([0, *lengths], dtypes.float32 if dtype is None else dtype)
+
+
+def _as_declared_if_empty(rows: Value, declared: Sequence[object]) -> Value:
+    if rows.rank != 1 + len(declared):
+        return rows
+    guards, found = current().guards, rows.shape[1:]
+    wanted = [length if isinstance(length, int) else dim for length, dim in zip(declared, found, strict=True)]
+    if all(map(guards.equal, found, wanted)) or not guards.equal(rows.shape[0], 0):
+        return rows
+    return ops.relabel(rows, (0, *wanted))
 
 
 @operator("If")
@@ -80,6 +87,8 @@ def loop(
     node: NodeContext,
 ) -> list[Value]:
     count = len(initial)
+    if len(body.inputs) < 2 + count:
+        raise ModelError(f"the body takes {len(body.inputs)} inputs, but is given {2 + count}")
     run = _Body(body, node, 1 + count)
 
     def one_pass(
@@ -95,7 +104,7 @@ def loop(
         return again, results[:count], results[count:]
 
     final, rows = ops.loop(one_pass, initial, run.captured, trips, condition, run.no_rows)
-    return [*final, *rows]
+    return [*final, *run.as_declared_if_empty(rows)]
 
 
 @operator("Scan", since=9)
@@ -127,7 +136,10 @@ def batched_scan(
     node: NodeContext,
 ) -> list[Value]:
     """Opset 8 scans each item of a batch on its own, and pads short results with zeros."""
-    run = _Body(body, node, len(inputs) - num_scan_inputs)
+    initial, sequences = _split_inputs(inputs, num_scan_inputs)
+    for x in sequences:
+        require_rank_at_least(x, 2, "a scanned input")
+    run = _Body(body, node, len(initial))
     batched = [*inputs] if lengths is None else [*inputs, lengths]
 
     def one_item(number: Value, _: list[Value], given: list[Value]) -> tuple[None, list[Value], list[Value]]:
@@ -140,7 +152,10 @@ def batched_scan(
         padded = [ops.pad(x, [0] * x.rank, [longest - length] + [0] * (x.rank - 1)) for x in rows]
         return None, [], [*final, *padded]
 
-    return ops.loop(one_item, [], [*batched, *run.captured], _common_length(batched, "batch size"))[1]
+    no_items = [_no_rows(x.dtype, x.shape[1:]) for x in initial]
+    no_items += [_no_rows(rows.dtype, [sequences[0].shape[1], *rows.shape[1:]]) for rows in run.no_rows]
+    batch = _common_length(batched, "batch size")
+    return ops.loop(one_item, [], [*batched, *run.captured], batch, empty_results=no_items)[1]
 
 
 def _scan(
@@ -156,7 +171,8 @@ def _scan(
         return None, results[: len(states)], results[len(states) :]
 
     length = _common_length(scanned, "length of the scanned inputs")
-    return ops.loop(one_pass, states, [*scanned, *captured], length, empty_results=run.no_rows)
+    final, rows = ops.loop(one_pass, states, [*scanned, *captured], length, empty_results=run.no_rows)
+    return final, run.as_declared_if_empty(rows)
 
 
 def _split_inputs(inputs: Sequence[Value], scanned: int) -> tuple[list[Value], list[Value]]:
@@ -166,7 +182,8 @@ def _split_inputs(inputs: Sequence[Value], scanned: int) -> tuple[list[Value], l
 
 
 def _common_length(values: Sequence[Value], what: str) -> Dim:
-    for x in values[1:]:
+    for x in values:
+        require_rank_at_least(x, 1, "a scanned input")
         require_equal(x.shape[0], values[0].shape[0], f"the {what}")
     return values[0].shape[0]
 

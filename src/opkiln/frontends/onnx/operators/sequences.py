@@ -53,6 +53,17 @@ class _Chunks:
         return piece if self.keepdims else ops.squeeze(piece, self.axis)
 
 
+@dataclass(frozen=True)
+class _Appends:
+    """Adds a tensor to a listed sequence. Unlike a chain of `_pack`, one of these is linear in its length."""
+
+    length: int
+    """Of the result."""
+
+    def __call__(self, items: list[np.ndarray], item: np.ndarray) -> list[list[np.ndarray]]:
+        return [[*items, item.copy()]]
+
+
 def _maker(sequence: Value) -> object:
     """The host function that makes the sequence."""
     if sequence.dtype != dtypes.opaque:
@@ -64,17 +75,45 @@ def _known_length(sequence: Value) -> Dim | None:
     maker = _maker(sequence)
     if isinstance(maker, _Chunks):
         return maker.count(*sequence.inputs)
-    return len(sequence.inputs) if maker is _pack else None
+    return _listed_length(sequence)
 
 
 def _known_elements(sequence: Value) -> list[Value] | None:
     maker, length = _maker(sequence), _known_length(sequence)
+    if isinstance(maker, _Appends):
+        appended = []
+        while isinstance(_maker(sequence), _Appends):
+            sequence, last = sequence.inputs
+            appended.append(last)
+        return [*sequence.inputs, *reversed(appended)]
     if not isinstance(maker, _Chunks):
         return list(sequence.inputs) if maker is _pack else None
     if not isinstance(length, int) or length > SMALL:
         return None
     x, size = sequence.inputs
     return [maker.piece(x, size, index) for index in range(length)]
+
+
+def _listed_length(sequence: Value) -> int | None:
+    """The length of a sequence that was put together from tensors."""
+    maker = _maker(sequence)
+    if isinstance(maker, _Appends):
+        return maker.length
+    return len(sequence.inputs) if maker is _pack else None
+
+
+def _listed_element(sequence: Value, index: int) -> Value:
+    while isinstance(maker := _maker(sequence), _Appends):
+        sequence, last = sequence.inputs
+        if index == maker.length - 1:
+            return last
+    return sequence.inputs[index]
+
+
+def _few_elements(sequence: Value) -> list[Value] | None:
+    """The known elements, if they are few enough to be listed anew at each step of a chain."""
+    length = _known_length(sequence)
+    return _known_elements(sequence) if isinstance(length, int) and length <= SMALL else None
 
 
 def _is_known(position: Value) -> bool:
@@ -122,8 +161,8 @@ def sequence_length(sequence: Value) -> Value:
 @operator("SequenceAt")
 def sequence_at(sequence: Value, position: Value) -> Value:
     maker = _maker(sequence)
-    if maker is _pack and _is_known(position):
-        return sequence.inputs[_checked(ops.int_of(position), len(sequence.inputs))]
+    if (length := _listed_length(sequence)) is not None and _is_known(position):
+        return _listed_element(sequence, _checked(ops.int_of(position), length))
     if isinstance(maker, _Chunks):
         x, size = sequence.inputs
         if ops.known_scalar(size) == 1:  # a gather, so the position may change from pass to pass of a loop
@@ -149,9 +188,12 @@ def sequence_insert(sequence: Value, tensor: Value, position: Value | None = Non
             raise InputError(f"cannot insert {item.dtype} into a sequence of {items[0].dtype}")
         return [inserted(items, item.copy(), None if at is None else at.item())]
 
-    if (position is None or _is_known(position)) and (elements := _known_elements(sequence)) is not None:
+    if (position is None or _is_known(position)) and (elements := _few_elements(sequence)) is not None:
         at = None if position is None else ops.int_of(position)
         return sequence_construct(*inserted(elements, tensor, at))
+    if position is None and (length := _listed_length(sequence)):
+        require_same_type(_listed_element(sequence, length - 1), tensor)
+        return opaque("sequence_insert", _Appends(length + 1), sequence, tensor)
     return opaque("sequence_insert", insert, sequence, tensor, *filter(None, [position]))
 
 
@@ -162,7 +204,7 @@ def sequence_erase(sequence: Value, position: Value | None = None) -> Value:
         return [*items[:index], *items[index + 1 :]]
 
     position = position or ops.from_dims(-1)
-    if (elements := _known_elements(sequence)) is not None and _is_known(position):
+    if (elements := _few_elements(sequence)) is not None and _is_known(position):
         return sequence_construct(*erased(elements, ops.int_of(position)))
     return opaque("sequence_erase", lambda items, at: [erased(items, at.item())], sequence, position)
 
@@ -191,4 +233,4 @@ def sequence_map(first: Value, *others: Value, body: OnnxGraph, node: NodeContex
         return None, list(map(sequence_insert, made, run(given[len(inputs) :], arguments))), []
 
     empty = [sequence_construct() for _ in body.outputs]
-    return ops.loop(one_pass, empty, [*inputs, *run.captured], length)[0]
+    return ops.loop(one_pass, empty, [*inputs, *run.captured], length, empty_results=[])[0]

@@ -84,7 +84,7 @@ def while_loop(*inputs: Value, node: Node, cond_subgraph_index: int, body_subgra
 
     go_on, carried = test(start)
     captured = [start[place] for place in fixed]
-    final = merged(ops.loop(one_pass, carried, captured, condition=go_on)[0], captured)
+    final = merged(ops.loop(one_pass, carried, captured, condition=go_on, empty_results=[])[0], captured)
     node.variables.update(zip(list(node.variables), final[count:], strict=True))
     return final[:count]
 
