@@ -186,7 +186,7 @@ def test_trees_take_no_rows_and_refuse_short_ones(backend):
         ({"target_ids": [0, 0, -1, 0]}, "targets must lie between 0 and 0"),
         ({"nodes_featureids": [-1] * 7}, "negative"),
         ({"nodes_modes": ["BRANCH_NEAR"] * 7}, "unknown node mode"),
-        ({"nodes_values": [0.0]}, "not valid"),
+        ({"nodes_values": [0.0]}, "nodes_values has 1 entries"),
     ],
 )
 def test_a_damaged_tree_is_a_model_error(damage, message):

@@ -98,6 +98,8 @@ def domain_name(domain: str) -> str:
 
 
 def read_opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    if isinstance(owner, onnx.ModelProto) and owner.ir_version in (1, 2) and not owner.opset_import:
+        return {"": 1}  # opsets came with IR version 3
     return {domain_name(entry.domain): entry.version for entry in owner.opset_import}
 
 

@@ -33,7 +33,7 @@ def find(domain: str, name: str, opset: int) -> OpSchema | None:
 
 def check_node(schema: OpSchema, node: OnnxNode, inputs: Sequence[Value | None]) -> None:
     """Spares each operator from checking the types of its attributes, and that a tensor is a tensor."""
-    declared = _attribute_types(schema)
+    declared = attribute_types(schema)
     for name, value in node.attributes.items():
         if isinstance(value, Reference):
             raise ModelError(f"attribute {name!r} refers to {value.name!r} outside any function")
@@ -49,7 +49,7 @@ def check_node(schema: OpSchema, node: OnnxNode, inputs: Sequence[Value | None])
 
 
 @lru_cache(maxsize=1024)
-def _attribute_types(schema: Any) -> dict[str, Any]:
+def attribute_types(schema: Any) -> dict[str, Any]:
     """As `AttributeProto` numbers them."""
     return {name: attribute.type.value for name, attribute in schema.attributes.items()}
 
@@ -102,7 +102,7 @@ def _node_proto(schema: OpSchema, node: OnnxNode) -> onnx.NodeProto:
         if name not in schema.attributes:
             raise UnsupportedError(f"attribute {name!r} is not supported")
         value = onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        proto.attribute.append(helper.make_attribute(name, value, attr_type=_attribute_types(schema)[name]))
+        proto.attribute.append(helper.make_attribute(name, value, attr_type=attribute_types(schema)[name]))
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: schema.since_version}
     try:

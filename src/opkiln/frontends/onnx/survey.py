@@ -1,9 +1,11 @@
 """A look over every node that a model can reach, through subgraphs and functions, before any is lowered."""
 
+import warnings
 from collections import Counter
 from typing import NamedTuple
 
 from opkiln.errors import ModelError, UnsupportedError
+from opkiln.frontends.onnx import custom, ignored_attributes
 from opkiln.frontends.onnx.limits import NEWEST_OPSETS
 from opkiln.frontends.onnx.reader import require_within_limits
 from opkiln.frontends.onnx.scope import Scope
@@ -18,13 +20,17 @@ class _Extent(NamedTuple):
 
 
 class Survey:
-    """Refuses bad opsets, recursion and excessive size. A function's nodes are counted once."""
+    """Refuses bad opsets, recursion and excessive size, and drops the attributes that are to be ignored.
+
+    A function's nodes are counted once.
+    """
 
     def __init__(self, graph: OnnxGraph, scope: Scope) -> None:
         self.operators: Counter[str] = Counter()
         self.unsupported: dict[str, str] = {}
         """For each operator that cannot be lowered, where it is first used."""
         self._functions: dict[OnnxFunction, _Extent | None] = {}  # None while it is being visited
+        self._warned: set[tuple[str, str]] = set()
         self._visit_graph(graph, scope, 0)
 
     def _visit_graph(self, graph: OnnxGraph, scope: Scope, depth: int) -> _Extent:
@@ -44,10 +50,19 @@ class Survey:
             self.unsupported.setdefault(
                 node.qualified_type, f"opset {scope.opset(node)}, node {node.title!r}"
             )
+        elif not isinstance(found, OnnxFunction) and not custom.find(node.domain, node.op_type):
+            for name in ignored_attributes.drop(node, scope.opset(node)):
+                self._warn_once(node, name)
         extents = [self._visit_graph(graph, scope, depth) for graph in node.subgraphs]
         if isinstance(found, OnnxFunction):
             extents.append(self._visit_function(found, node, scope, depth))
         return extents
+
+    def _warn_once(self, node: OnnxNode, attribute: str) -> None:
+        if (node.qualified_type, attribute) not in self._warned:
+            self._warned.add((node.qualified_type, attribute))
+            message = f"{node.label}: ignoring the attribute {attribute!r}, which no schema defines"
+            warnings.warn(message, stacklevel=1)
 
     def _visit_function(self, function: OnnxFunction, call: OnnxNode, scope: Scope, depth: int) -> _Extent:
         if function not in self._functions:

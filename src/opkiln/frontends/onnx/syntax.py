@@ -102,15 +102,15 @@ class OnnxGraph:
                 names += node.reads
         order: dict[OnnxNode, None] = {}
         for root in filter(needed.__contains__, self.nodes):
-            path = {root: None}
+            path = {root: iter(root.reads)}  # each node with the names that it has yet to look at
             while path:
                 node = next(reversed(path))
-                sources = (self.producers.get(name) for name in node.reads)
+                sources = map(self.producers.get, path[node])
                 waiting_for = next((source for source in sources if source and source not in order), None)
                 if waiting_for in path:
                     raise ModelError(f"the graph has a cycle through {node.label}")
                 if waiting_for:
-                    path[waiting_for] = None
+                    path[waiting_for] = iter(waiting_for.reads)
                 else:
                     order[path.popitem()[0]] = None
         return list(order)

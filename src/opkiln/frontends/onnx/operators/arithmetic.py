@@ -23,8 +23,11 @@ def _unary(name: str, function: str) -> None:
 def _binary(name: str, function: Binary) -> None:
     def before_opset_7(a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
         """`b` lines up with `a` from `axis` on, and not from the back."""
-        if broadcast and axis is not None:
-            b = ops.relabel(b, b.shape + (1,) * (a.rank - normalize_axis(axis, a.rank) - b.rank))
+        if broadcast and axis is not None and b.size != 1:
+            trailing = a.rank - normalize_axis(axis, a.rank) - b.rank
+            if trailing < 0:
+                raise ModelError(f"rank {b.rank} does not fit into rank {a.rank} from axis {axis} on")
+            b = ops.relabel(b, b.shape + (1,) * trailing)
         return function(a, b)
 
     operator(name)(before_opset_7)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.graph import Dim, DType, Value, current, dims, dtypes
 from opkiln.ops.checks import misfit, require_equal, require_float, require_shape, spell
 
@@ -145,7 +146,10 @@ def append(past: Value | None, new: Value) -> Value:
 def past_length(past_key: Value | None, past_value: Value | None) -> Dim:
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value must be given together")
-    return 0 if past_key is None else past_key.shape[2]
+    if past_key is None:
+        return 0
+    require_rank(past_key, 4, "past_key")
+    return past_key.shape[2]
 
 
 def look_up(cache: Value, positions: Value) -> Value:

@@ -23,6 +23,8 @@ _CARRIES = {"down": 0, "nearest": 1 << (_FLOAT64_FRACTION_BITS - 1), "up": (1 <<
 
 @operator("Cast")
 def cast_1(x: Value, *, to: str, node: NodeContext) -> Value:
+    if to not in TensorProto.DataType.keys():  # noqa: SIM118 (it is no dict)
+        raise ModelError(f"unknown element type {to!r}")
     return cast(x, to=TensorProto.DataType.Value(to), node=node)
 
 

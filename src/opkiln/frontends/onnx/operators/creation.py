@@ -39,6 +39,8 @@ def constant(**attributes: Any) -> Value:
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value:
+    if value is not None and value.size != 1:
+        raise ModelError(f"value must have one element, not {value.size}")
     fill = np.float32(0) if value is None else value.reshape(())
     return ops.broadcast_to(ops.constant(fill), ops.dims_of(shape))
 

@@ -8,6 +8,7 @@ from opkiln import ops
 from opkiln.errors import InputError, ModelError
 from opkiln.frontends import regions
 from opkiln.frontends.boxes import drop_above, suppress
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Value, dtypes
 from opkiln.ops.checks import require_equal, require_float, require_shape
@@ -16,6 +17,7 @@ from opkiln.ops.checks import require_equal, require_float, require_shape
 def _check_regions(x: Value, rois: Value, columns: int, bins: list[int]) -> None:
     require_float(x, "pooling over regions")
     require_equal(x.rank, 4, "the rank of the images")
+    require_rank(rois, 2, "rois")
     require_shape(rois, (rois.shape[0], columns), "rois")
     if len(bins) != 2 or min(bins) < 1:
         raise ModelError(f"the pooled height and width must be positive, not {bins}")
@@ -49,7 +51,7 @@ def roi_align(
     return ops.move_axis(ops.cast(y, x.dtype), -1, 1)
 
 
-@operator("RoiAlign", since=10)
+@operator("RoiAlign", since=10, rest=[roi_align])
 def roi_align_10(x: Value, rois: Value, batch_indices: Value, **attributes: Any) -> Value:
     attributes = {"coordinate_transformation_mode": "output_half_pixel"} | attributes
     return roi_align(x, rois, batch_indices, **attributes)

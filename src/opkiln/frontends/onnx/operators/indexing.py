@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Value, current, dims, dtypes
 from opkiln.ops.checks import misfit, normalize_axis, require_same_type, require_shape
@@ -73,6 +74,7 @@ def tensor_scatter(
         raise ModelError("the sequence axis cannot be the batch axis")
     if mode not in ("linear", "circular"):
         raise ModelError(f"mode must be 'linear' or 'circular', not {mode!r}")
+    require_rank(update, cache.rank, "the update")
     leading, capacity, length = cache.shape[:axis], cache.shape[axis], update.shape[axis]
     if not current().guards.at_most(length, capacity):
         message = f"an update of length {dims.example(length)} is longer than the cache"

@@ -57,6 +57,7 @@ def _conv_sums(
     w: Value,
     x_zero_point: Value | None,
     w_zero_point: Value | None,
+    *,
     group: int = 1,
     kernel_shape: list[int] | None = None,
     **window: Any,
@@ -67,15 +68,15 @@ def _conv_sums(
     return ops.conv(image, filters, group, **geometry(x, w.shape[2:], **window))
 
 
-@operator("ConvInteger", since=10)
+@operator("ConvInteger", since=10, rest=[_conv_sums, geometry])
 def conv_integer(
     x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, **window: Any
 ) -> Value:
     return ops.move_axis(_conv_sums(x, w, x_zero_point, w_zero_point, **window), -1, 1)
 
 
-@operator("QLinearConv", since=10)
-@operator("QLinearConv", domain="com.microsoft")
+@operator("QLinearConv", since=10, rest=[_conv_sums, geometry])
+@operator("QLinearConv", domain="com.microsoft", rest=[_conv_sums, geometry])
 def qlinear_conv(
     x: Value,
     x_scale: Value,

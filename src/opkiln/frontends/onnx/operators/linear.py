@@ -1,5 +1,7 @@
 """Matrix products and determinants."""
 
+from typing import Any
+
 import numpy as np
 
 from opkiln import ops
@@ -40,6 +42,12 @@ def gemm(
     if c is not None and beta != 0:
         product += ops.broadcast_to(_scaled(ops.cast(c, product.dtype), beta), product.shape)
     return ops.cast(product, a.dtype)
+
+
+@operator("Gemm", rest=[gemm])
+def gemm_1(a: Value, b: Value, c: Value | None = None, *, broadcast: int = 0, **attributes: Any) -> Value:
+    """Exports from Caffe2 count on an image being flattened to rows. C broadcasts in any case."""
+    return gemm(ops.flatten(a, 1) if a.rank > 2 else a, b, c, **attributes)
 
 
 def _flipped(matrices: Value) -> Value:

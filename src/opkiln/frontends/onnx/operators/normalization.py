@@ -1,9 +1,11 @@
 """Normalisation: over features, channels, groups of channels, or the batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
 from opkiln.graph import Dim, DType, Value, current, dtypes
@@ -48,6 +50,7 @@ def _rescale(x: Value, scale: Value, bias: Value | None = None) -> Value:
 
 def _on_axis_1(parameter: Value, x: Value, what: str) -> Value:
     """One value for each channel of `x`, ready to broadcast."""
+    require_rank_at_least(x, 2, "the input")
     require_shape(parameter, (x.shape[1],), what)
     return ops.along(ops.cast(parameter, x.dtype), 1, x.rank)
 
@@ -138,6 +141,27 @@ def batch_normalization_7(
     return [ops.relabel(y, x.shape), *(ops.relabel(statistic, mean.shape) for statistic in statistics)]
 
 
+@operator("BatchNormalization", rest=[batch_normalization_7])
+def batch_normalization_1(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    is_test: int = 0,
+    spatial: int = 1,
+    node: NodeContext,
+    **attributes: Any,
+) -> list[Value]:
+    """The outputs tell training from inference, so `is_test` adds nothing.
+
+    Before opset 7, parameters may be one for each channel even without `spatial`.
+    """
+    spatial = spatial or (scale.rank == 1 < x.rank and current().guards.equal(scale.size, x.shape[1]))
+    return batch_normalization_7(x, scale, bias, mean, variance, spatial=spatial, node=node, **attributes)
+
+
 @operator("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     return ops.cast(_rescale_channels(_normalize_from(_working_copy(x), 2, epsilon), scale, bias), x.dtype)
@@ -147,6 +171,7 @@ def _normalized_groups(x: Value, groups: int, epsilon: float, stash_type: int = 
     """As `[batch, group, channel of the group, *space]`."""
     if groups < 1:
         raise ModelError(f"there must be at least one group, not {groups}")
+    require_rank_at_least(x, 2, "the input")
     require_equal(x.shape[1] % groups, 0, f"channels left over from {groups} groups")
     shape: list[Dim] = [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]]
     return _normalize_from(ops.reshape(_working_copy(x, stash_type), shape), 2, epsilon)

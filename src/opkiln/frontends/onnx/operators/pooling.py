@@ -5,6 +5,7 @@ from typing import Any
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.operators.windows import geometry, window_cells
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
@@ -25,7 +26,7 @@ def _offsets(cells: Sequence[Value], space: Sequence[Dim]) -> Value:
     return offsets
 
 
-@operator("MaxPool")
+@operator("MaxPool", rest=[geometry])
 def max_pool(
     x: Value, *, kernel_shape: list[int], storage_order: int = 0, node: NodeContext, **attributes: Any
 ) -> list[Value]:
@@ -47,7 +48,7 @@ def max_pool(
     return [y, ops.relabel(planes * dims.product(space) + ops.take(ops.flatten(reported), winners), y.shape)]
 
 
-@operator("AveragePool")
+@operator("AveragePool", rest=[geometry])
 def average_pool(
     x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Value:
@@ -80,7 +81,7 @@ def _root(sums: Value, p: float) -> Value:
     return ops.sqrt(sums) if p == 2 else ops.pow(sums, 1 / p)
 
 
-@operator("LpPool")
+@operator("LpPool", rest=[geometry])
 def lp_pool(x: Value, *, kernel_shape: list[int], p: float = 2, **attributes: Any) -> Value:
     sums = _pool("add", _powers(x, p), kernel_shape, geometry(x, kernel_shape, **attributes))
     return ops.cast(_root(sums, p), x.dtype)
@@ -139,8 +140,10 @@ def col2im(
     strides: list[int] | None = None,
 ) -> Value:
     space, size = ops.dims_of(image_shape), ops.ints_of(block_shape)
+    require_rank(x, 3, "the input")
     batch, depth, place_count = x.shape
-    window = geometry(ops.full((1, 1, *space), 0, dtypes.bool_), size, "NOTSET", pads, strides, dilations)
+    image = ops.full((1, 1, *space), 0, dtypes.bool_)
+    window = geometry(image, size, pads=pads, strides=strides, dilations=dilations)
     cells = window_cells(space, size, window)
     offsets, area = _offsets(cells, space), dims.product(space)
     require_equal(place_count, offsets.shape[0], "blocks in the input and in the image")

@@ -5,7 +5,7 @@ from opkiln.errors import ModelError
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.tensors import element_type
 from opkiln.graph import Dim, Value, current, dims, dtypes
-from opkiln.ops.checks import normalize_axis, require_shape
+from opkiln.ops.checks import normalize_axis, require_float, require_shape
 
 
 def _is_per_tensor(parameter: Value) -> bool:
@@ -91,6 +91,7 @@ def dequantize_linear(
 
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
+    require_float(x, "dynamic quantization")
     low, high = ops.minimum(ops.reduce("min", x), 0), ops.maximum(ops.reduce("max", x), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
     zero_point = ops.quantize(-low, scale, ops.constant(0, dtypes.uint8))

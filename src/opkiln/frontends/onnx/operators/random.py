@@ -40,6 +40,8 @@ def seeded(*entropy: int) -> Context:
 
 def _noise(distribution: Distribution, shape: Sequence[Dim], seed: float | None, node: NodeContext) -> Value:
     require_extents(tuple(shape))
+    if seed is not None and not np.isfinite(seed):
+        raise ModelError(f"the seed must be finite, not {seed}")
     stream = _streams.setdefault(node.syntax, RandomState(None if seed is None else int(seed) % (1 << 32)))
 
     def draw(sizes: np.ndarray) -> list[np.ndarray]:
@@ -56,7 +58,7 @@ def _type_or_that_of(code: int | None, like: Value) -> DType:
 def _without_input(name: str, like: Callable[..., Value]) -> None:
     """RandomNormal is RandomNormalLike of a float32 tensor of the given shape, and so is RandomUniform."""
 
-    @operator(name)
+    @operator(name, rest=[like])
     def lower(*, shape: list[int], node: NodeContext, **attributes: float) -> Value:
         return like(ops.full(shape, 0, dtypes.float32), node=node, **attributes)
 

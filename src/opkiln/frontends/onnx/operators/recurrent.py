@@ -15,9 +15,10 @@ Step = Callable[[Value, list[Value], list[Value], list[Activation]], list[Value]
 """(this step's projected input, states, weights, activations) -> the next states, the hidden one first."""
 
 _RUNS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_RUNS_BACKWARD["foward"] = [False]  # as the first version of GRU spells its default
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     """The attributes that all recurrent operators have."""
 
@@ -28,6 +29,8 @@ class Layer:
     activations: Sequence[str] = ()
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
+    output_sequence: int = 0
+    """Before opset 7, whether the node may leave Y out. Its list of outputs says that too."""
 
     def __post_init__(self) -> None:
         if self.direction not in _RUNS_BACKWARD:
@@ -150,7 +153,7 @@ def _both_biases(row: Value) -> Value:
     return of_input + of_state
 
 
-@operator("RNN", since=7)
+@operator("RNN", rest=[Layer])
 def rnn(
     x: Value,
     w: Value,
@@ -174,7 +177,7 @@ def rnn(
     return layer.run(step, ["Tanh"], x, hidden, projected, recurrent, [initial_h], lengths)
 
 
-@operator("GRU", since=7)
+@operator("GRU", rest=[Layer])
 def gru(
     x: Value,
     w: Value,
@@ -209,7 +212,7 @@ def gru(
     return layer.run(step, ["Sigmoid", "Tanh"], x, hidden, projected, recurrent, [initial_h], lengths)
 
 
-@operator("LSTM", since=7)
+@operator("LSTM", rest=[Layer])
 def lstm(
     x: Value,
     w: Value,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opkiln import ops
+from opkiln.errors import ModelError
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Value, dtypes
 from opkiln.ops.checks import normalize_axis, require_float
@@ -87,6 +88,8 @@ _arg_reduction("ArgMin", "min")
 def _accumulation(name: str, function: str) -> None:
     @operator(name)
     def lower(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        if x.dtype == dtypes.string:
+            raise ModelError("expected numbers, not strings")
         along = normalize_axis(ops.int_of(axis), x.rank)
         x = ops.flip(x, along) if reverse else x
         if exclusive:

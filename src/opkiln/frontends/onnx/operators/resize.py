@@ -8,6 +8,7 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Dim, Value, current, dims, dtypes
 from opkiln.ops import resampling
@@ -144,6 +145,12 @@ def upsample_7(x: Value, *, scales: list[float], mode: str = "nearest") -> Value
         method = Nearest("ceil" if scales[axis] < 1 else "floor")
         x = resampling.resize(x, {axis: sizes[axis]}, method, "asymmetric", {axis: ratios[axis]})
     return x
+
+
+@operator("Upsample")
+def upsample_1(x: Value, *, height_scale: float, width_scale: float, mode: str = "nearest") -> Value:
+    require_rank(x, 4, "the input")
+    return upsample_7(x, scales=[1.0, 1.0, height_scale, width_scale], mode=mode)
 
 
 @operator("Upsample", since=9)

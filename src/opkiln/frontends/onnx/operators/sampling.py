@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.frontends.onnx.operators.windows import (
     biased_channels_first,
     check_kernel,
@@ -35,6 +36,7 @@ def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     require_float(grid, "a grid")
+    require_rank_at_least(x, 3, "the input")
     rank = x.rank - 2
     require_shape(grid, (x.shape[0], *grid.shape[1 : 1 + rank], rank), "the grid")
     folds = {"zeros": None, "border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
@@ -65,7 +67,10 @@ def _normalized_centres(length: Dim, align_corners: int, dtype: DType) -> Value:
 @operator("AffineGrid")
 def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     require_float(theta, "an affine grid")
-    batch, _, *space = ops.dims_of(size)
+    sizes = ops.dims_of(size)
+    if len(sizes) < 3:
+        raise ModelError(f"size must hold the batch, the channels and the space, not {len(sizes)} numbers")
+    batch, _, *space = sizes
     rank = len(space)
     require_shape(theta, (batch, rank, rank + 1), "theta")
     matrices = ops.unsqueeze(ops.widen(theta), *range(1, rank + 1))
@@ -97,7 +102,7 @@ def deform_conv(
     if offset_group < 1:
         raise ModelError(f"there must be at least one offset group, not {offset_group}")
     require_equal(channels % offset_group, 0, f"channels left over from {offset_group} offset groups")
-    window = geometry(x, size, "NOTSET", pads, strides, dilations)
+    window = geometry(x, size, pads=pads, strides=strides, dilations=dilations)
     places, tap_count = window_places(space, size, window), dims.product(size)
 
     def by_point(table: Value, depth: int, what: str) -> Value:

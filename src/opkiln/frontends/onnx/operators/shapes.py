@@ -3,7 +3,8 @@
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.onnx.registry import operator
-from opkiln.graph import Shape, Value, current, dims
+from opkiln.graph import Dim, Shape, Value, current, dims, dtypes
+from opkiln.ops.checks import normalize_axis
 
 
 @operator("Identity")
@@ -75,6 +76,15 @@ def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
 @operator("Expand")
 def expand(x: Value, shape: Value) -> Value:
     return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, tuple(ops.dims_of(shape))))
+
+
+@operator("Tile")
+def tile_1(x: Value, count: Value, axis: Value) -> Value:
+    """The count and the axis may be floats, since this version gives all inputs one type."""
+    along = normalize_axis(ops.int_of(ops.cast(axis, dtypes.int64)), x.rank)
+    repeats: list[Dim] = [1] * x.rank
+    repeats[along] = ops.dim_of(ops.cast(count, dtypes.int64))
+    return ops.tile(x, repeats)
 
 
 @operator("Tile", since=6)

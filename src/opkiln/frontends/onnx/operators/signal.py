@@ -6,6 +6,7 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.tensors import element_type
 from opkiln.graph import Dim, TensorType, Value, current, dims, dtypes
@@ -70,6 +71,7 @@ def stft(
 ) -> Value:
     if signal.rank == 2:  # PyTorch exports a real signal without its last axis
         signal = ops.unsqueeze(signal, 2)
+    require_rank(signal, 3, "the signal")
     _, samples, _ = signal.shape
     length = samples if window is None else window.size
     length = length if frame_length is None else ops.dim_of(frame_length)

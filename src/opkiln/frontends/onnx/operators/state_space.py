@@ -3,6 +3,7 @@
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.onnx.operators import attention_core as core
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
 from opkiln.graph import Value, current, dtypes
@@ -41,6 +42,15 @@ def linear_attention(
         raise ModelError(f"the inputs decay and beta do not fit the update_rule {update_rule!r}")
     if v_num_heads and q_num_heads != kv_num_heads:
         raise ModelError("v_num_heads needs q_num_heads to equal kv_num_heads")
+    for name, x in {
+        "the query": query,
+        "the key": key,
+        "the value": value,
+        "decay": decay,
+        "beta": beta,
+    }.items():
+        if x is not None:
+            require_rank(x, 3, name)
     batch, length, _ = query.shape
     heads = v_num_heads or kv_num_heads
 
@@ -96,6 +106,8 @@ def causal_conv_with_state(
 ) -> list[Value]:
     if activation not in ("none", "silu", "swish"):
         raise ModelError(f"unknown activation {activation!r}")
+    require_rank(x, 3, "the input")
+    require_rank(weight, 3, "the weight")
     batch, channels, length = x.shape
     taps = current().guards.fix(weight.shape[-1])
     if min(taps, dilation) < 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Dim, Shape, Value, dims, dtypes
 from opkiln.ops.checks import require_extents, require_shape
@@ -16,6 +17,7 @@ from opkiln.ops.checks import require_extents, require_shape
 def geometry(
     x: Value,
     size: Sequence[Dim],
+    *,
     auto_pad: str = "NOTSET",
     pads: list[int] | None = None,
     strides: list[int] | None = None,
@@ -23,8 +25,11 @@ def geometry(
     ceil_mode: int = 0,
 ) -> dict[str, Any]:
     """The attributes that windowed operators share, as keywords for `ops.conv` and `ops.pool`."""
+    require_rank_at_least(x, 2, "the input")
     space, rank = x.shape[2:], x.rank - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    for name, numbers in {"kernel_shape": size, "strides": strides, "dilations": dilations}.items():
+        _require_length(numbers, rank, name)
     before: Sequence[Dim]
     after: Sequence[Dim]
     match auto_pad:
@@ -36,6 +41,7 @@ def geometry(
             before = after = [0] * rank
         case "NOTSET" | "":
             pads = pads or [0] * (2 * rank)
+            _require_length(pads, 2 * rank, "pads")
             before, after = pads[:rank], pads[rank:]
         case _:
             raise ModelError(f"unknown auto_pad {auto_pad!r}")
@@ -43,6 +49,11 @@ def geometry(
         axes = zip(space, size, strides, dilations, before, after, strict=True)
         after = [_room_for_partial_window(*axis) for axis in axes]
     return {"strides": strides, "dilations": dilations, "before": before, "after": after}
+
+
+def _require_length(numbers: Sequence[Dim], length: int, name: str) -> None:
+    if len(numbers) != length:
+        raise ModelError(f"{name} must hold {length} numbers for this input, not {len(numbers)}")
 
 
 def _room_for_partial_window(
@@ -72,7 +83,7 @@ def window_cells(space: Sequence[Dim], size: Sequence[Dim], window: dict[str, An
     return cells
 
 
-@operator("Conv")
+@operator("Conv", rest=[geometry])
 def conv(
     x: Value,
     w: Value,
@@ -105,12 +116,14 @@ def conv_transpose(
 ) -> Value:
     check_kernel(x, w, kernel_shape)
     space, rank = x.shape[2:], x.rank - 2
-    window = geometry(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    window = geometry(x, w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
     extra = output_padding or [0] * rank
+    _require_length(extra, rank, "output_padding")
     require_extents(tuple(extra + (pads or [])), "padding")
     wanted: Sequence[Dim] | None = None
     if output_shape:
         wanted = output_shape[2:] if len(output_shape) == x.rank else output_shape
+        _require_length(wanted, rank, "output_shape")
     elif auto_pad.startswith("SAME"):
         wanted = [length * stride for length, stride in zip(space, window["strides"], strict=True)]
     if wanted:

@@ -3,6 +3,7 @@
 from opkiln import ops
 from opkiln.frontends.onnx.operators.microsoft.domain import microsoft
 from opkiln.graph import Value
+from opkiln.ops.checks import require_float
 
 
 def _biased(x: Value, bias: Value | None) -> Value:
@@ -23,6 +24,7 @@ def fast_gelu(x: Value, bias: Value | None = None) -> Value:
 
 @microsoft("QuickGelu")
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    require_float(x, "QuickGelu")
     wide = ops.widen(x)
     return ops.cast(wide * ops.sigmoid(wide if alpha == 1 else wide * alpha), x.dtype)
 

@@ -8,6 +8,7 @@ from opkiln.frontends.onnx.operators import attention as standard
 from opkiln.frontends.onnx.operators import attention_core as core
 from opkiln.frontends.onnx.operators.microsoft.domain import microsoft
 from opkiln.frontends.onnx.operators.microsoft.quantized_weights import matmul_integer_to_float
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.graph import Dim, Value, current, dtypes
 from opkiln.ops.checks import misfit, require_shape, spell
 
@@ -157,6 +158,7 @@ def _heads(
     """Queries, keys and values, from any of the ways to pack them."""
 
     def unpacked(x: Value, parts: int) -> list[Value]:
+        require_rank(x, 5, "a packed input")
         require_shape(x, (*x.shape[:2], count, parts, x.shape[-1]), "a packed input")
         return [ops.flatten(ops.take(x, part, 3), 2) for part in range(parts)]
 

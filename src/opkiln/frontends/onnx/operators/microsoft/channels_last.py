@@ -50,8 +50,8 @@ for _name in _STANDARD_TWINS:
     operator(_name, domain=NHWC_DOMAIN)(_standard_twin)
 
 
-@operator("Conv", domain=NHWC_DOMAIN)
-@microsoft("NhwcFusedConv")
+@operator("Conv", domain=NHWC_DOMAIN, rest=[fused_conv])
+@microsoft("NhwcFusedConv", rest=[fused_conv])
 def nhwc_fused_conv(
     x: Value,
     w: Value,
@@ -65,7 +65,7 @@ def nhwc_fused_conv(
     return channels_last(fused_conv(channels_first(x), w, bias, residual, node=node, **attributes))
 
 
-@microsoft("NhwcConv")
+@microsoft("NhwcConv", rest=[nhwc_fused_conv, fused_conv])
 def nhwc_conv(x: Value, w: Value, bias: Value | None = None, *, node: NodeContext, **window: Any) -> Value:
     """Here the filters too have their channels last."""
     return nhwc_fused_conv(x, channels_first(w), bias, node=node, **window)

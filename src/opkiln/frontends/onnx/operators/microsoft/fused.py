@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opkiln import ops
-from opkiln.errors import UnsupportedError
+from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.onnx.operators.microsoft.activations import fast_gelu
 from opkiln.frontends.onnx.operators.microsoft.domain import microsoft, standard
 from opkiln.frontends.onnx.scope import NodeContext
@@ -22,6 +22,8 @@ def _activate(x: Value, activation: str, parameters: Sequence[float], node: Node
     if not activation:
         return x
     if activation == "Clip":
+        if len(parameters) != 2:
+            raise ModelError(f"Clip takes 2 activation_params, not {len(parameters)}")
         return ops.clip(x, *parameters)
     if activation not in _ACTIVATION_PARAMETERS:
         raise UnsupportedError(f"activation {activation!r} is not supported")

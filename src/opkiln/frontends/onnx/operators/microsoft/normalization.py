@@ -3,13 +3,14 @@
 from typing import Any
 
 from opkiln import ops
-from opkiln.errors import UnsupportedError
+from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.onnx.operators.microsoft.domain import microsoft
 from opkiln.frontends.onnx.operators.normalization import (
     group_normalization,
     layer_normalization,
     rms_normalization,
 )
+from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.tensors import element_type
 from opkiln.graph import Value, dtypes
@@ -79,7 +80,7 @@ def group_norm(
     return ops.cast(y * ops.sigmoid(y) if activation else y, x.dtype)
 
 
-@microsoft("SkipGroupNorm")
+@microsoft("SkipGroupNorm", rest=[group_norm])
 def skip_group_norm(
     x: Value, gamma: Value, beta: Value, skip: Value, bias: Value | None = None, **attributes: Any
 ) -> list[Value]:
@@ -99,15 +100,25 @@ def _token_counts(ids: Value, mask: Value | None) -> Value:
 def embed_layer_normalization(
     ids: Value,
     segment_ids: Value | None = None,
-    *stored: Value,
+    words: Value | None = None,
+    positions: Value | None = None,
+    segments: Value | None = None,
+    gamma: Value | None = None,
+    beta: Value | None = None,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
     epsilon: float = 1e-12,
     mask_index_type: int = 0,
 ) -> list[Value]:
-    words, positions, segments, gamma, beta, *optional = stored
-    mask, position_ids = [*optional, None, None][:2]
+    if words is None or positions is None or gamma is None:
+        raise ModelError("the word embedding, the position embedding and gamma must all be given")
+    require_rank(ids, 2, "input_ids")
     places = ops.iota(ids.shape[1]) if position_ids is None else position_ids
     total = ops.widen(ops.take(words, ids)) + ops.widen(ops.take(positions, places))
     if segment_ids is not None:
+        if segments is None:
+            raise ModelError("segment_ids need a segment embedding")
         total += ops.widen(ops.take(segments, segment_ids))
     y = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
     return [ops.cast(y, words.dtype), _token_counts(ids, mask), ops.cast(total, words.dtype)]
@@ -115,17 +126,28 @@ def embed_layer_normalization(
 
 @microsoft("QEmbedLayerNormalization")
 def q_embed_layer_normalization(
-    ids: Value, segment_ids: Value | None = None, *stored: Value, epsilon: float = 1e-12
+    ids: Value, segment_ids: Value | None = None, *stored: Value | None, epsilon: float = 1e-12
 ) -> list[Value]:
     """`stored` has words, positions, segments, gamma and beta; the mask; five scales; five zero points."""
-    words, positions, segments, gamma, beta = zip(stored[:5], stored[6:11], stored[11:], strict=True)
+    if len(stored) != 16:
+        raise ModelError(f"expected 18 inputs, not {2 + len(stored)}")
+    require_rank(ids, 2, "input_ids")
 
-    def rows(table: tuple[Value, Value, Value], indices: Value) -> Value:
-        codes, scale, zero_point = table
+    def table(index: int) -> tuple[Value, Value, Value]:
+        codes, scale, zero_point = stored[index], stored[6 + index], stored[11 + index]
+        if codes is None or scale is None or zero_point is None:
+            raise ModelError(f"input {2 + index}, its scale or its zero point is missing")
+        return codes, scale, zero_point
+
+    def rows(index: int, indices: Value) -> Value:
+        codes, scale, zero_point = table(index)
         return ops.dequantize(ops.take(codes, indices), scale, zero_point)
 
+    words, positions, segments, gamma, beta = range(5)
     total = rows(words, ids) + rows(positions, ops.iota(ids.shape[1]))
     if segment_ids is not None:
         total += rows(segments, segment_ids)
-    y = layer_normalization(total, ops.dequantize(*gamma), ops.dequantize(*beta), epsilon=epsilon)[0]
+    y = layer_normalization(
+        total, ops.dequantize(*table(gamma)), ops.dequantize(*table(beta)), epsilon=epsilon
+    )[0]
     return [y, _token_counts(ids, stored[5])]

@@ -1,8 +1,10 @@
 """The QLinear family: a standard operator between a dequantization and a quantization."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from opkiln import ops
+from opkiln.errors import ModelError
 from opkiln.frontends.onnx.operators.microsoft import channels_last as layouts
 from opkiln.frontends.onnx.operators.microsoft.domain import microsoft, standard
 from opkiln.frontends.onnx.operators.quantization import dequantize_linear, quantize_linear
@@ -10,9 +12,10 @@ from opkiln.frontends.onnx.scope import NodeContext
 from opkiln.graph import DType, Value
 
 
-def _unquantized(node: NodeContext, inputs: list[Value | None], attributes: dict[str, Any]) -> Value:
+def _unquantized(
+    node: NodeContext, inputs: list[Value | None], attributes: dict[str, Any], opset: int = 17
+) -> Value:
     """The standard operator that `node` is named after."""
-    opset = attributes.pop("opset", 17)  # Softmax says which of its meanings it has
     return standard(node.syntax.op_type.removeprefix("QLinear"), node, inputs, attributes, opset)
 
 
@@ -20,9 +23,29 @@ def _quantized(y: Value, scale: Value, zero_point: Value | None, dtype: DType) -
     return quantize_linear(y, scale, ops.constant(0, dtype) if zero_point is None else zero_point)
 
 
-def _real_operands(triples: tuple[Value, ...]) -> list[Value]:
+def _real_operands(triples: Sequence[Value | None]) -> list[Value]:
     """From tensors that are each followed by their scale and zero point."""
-    return [dequantize_linear(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    if not triples or len(triples) % 3:
+        raise ModelError("each operand must be followed by its scale and its zero point")
+    operands = []
+    for start in range(0, len(triples), 3):
+        codes, scale, zero_point = triples[start : start + 3]
+        if codes is None or scale is None:
+            raise ModelError(f"operand {start // 3} or its scale is missing")
+        operands.append(dequantize_linear(codes, scale, zero_point))
+    return operands
+
+
+def _split_off_result(
+    inputs: Sequence[Value | None], operands: int
+) -> tuple[list[Value], Value, Value | None]:
+    """The real operands, and the result's scale and zero point, which follow theirs."""
+    scale, zero_point, *others = [*inputs[3 * operands :], None, None]
+    if scale is None or any(others):
+        raise ModelError(
+            f"expected {operands} operands with scales and zero points, then those of the result"
+        )
+    return _real_operands(inputs[: 3 * operands]), scale, zero_point
 
 
 @microsoft("QLinearSigmoid")
@@ -31,26 +54,34 @@ def _real_operands(triples: tuple[Value, ...]) -> list[Value]:
 @microsoft("QLinearReduceMean")
 @microsoft("QLinearAveragePool")
 @microsoft("QLinearGlobalAveragePool")
-def unary(*inputs: Value, channels_last: int = 0, node: NodeContext, **attributes: Any) -> Value:
-    x, x_scale, x_zero_point, y_scale, *y_zero_point = inputs
-    real = dequantize_linear(x, x_scale, x_zero_point)
-    y = _unquantized(node, [layouts.channels_first(real) if channels_last else real], attributes)
+def unary(
+    x: Value,
+    *quantization: Value | None,
+    channels_last: int = 0,
+    opset: int = 17,
+    node: NodeContext,
+    **attributes: Any,
+) -> Value:
+    """With `opset`, Softmax says which of its meanings it has."""
+    (real,), y_scale, y_zero_point = _split_off_result([x, *quantization], 1)
+    y = _unquantized(node, [layouts.channels_first(real) if channels_last else real], attributes, opset)
     y = layouts.channels_last(y) if channels_last else y
-    return _quantized(y, y_scale, next(iter(y_zero_point), None), x.dtype)
+    return _quantized(y, y_scale, y_zero_point, x.dtype)
 
 
 @microsoft("QLinearAdd")
 @microsoft("QLinearMul")
-def binary(*inputs: Value, node: NodeContext) -> Value:
-    y = _unquantized(node, [*_real_operands(inputs[:6])], {})
-    return _quantized(y, inputs[6], next(iter(inputs[7:]), None), inputs[0].dtype)
+def binary(a: Value, *others: Value | None, node: NodeContext) -> Value:
+    operands, y_scale, y_zero_point = _split_off_result([a, *others], 2)
+    return _quantized(_unquantized(node, [*operands], {}), y_scale, y_zero_point, a.dtype)
 
 
 @microsoft("QLinearWhere")
-def where(condition: Value, *inputs: Value) -> Value:
-    return quantize_linear(ops.where(condition, *_real_operands(inputs[:6])), *inputs[6:])
+def where(condition: Value, *inputs: Value | None) -> Value:
+    (a, b), y_scale, y_zero_point = _split_off_result(inputs, 2)
+    return quantize_linear(ops.where(condition, a, b), y_scale, y_zero_point)
 
 
 @microsoft("QLinearConcat")
-def concat(y_scale: Value, y_zero_point: Value, *parts: Value, axis: int) -> Value:
+def concat(y_scale: Value, y_zero_point: Value, *parts: Value | None, axis: int) -> Value:
     return ops.concat([quantize_linear(part, y_scale, y_zero_point) for part in _real_operands(parts)], axis)

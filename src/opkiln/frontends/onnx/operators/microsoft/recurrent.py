@@ -10,7 +10,7 @@ from opkiln.frontends.onnx.operators.recurrent import Layer, run_lstm
 from opkiln.graph import Value
 
 
-@microsoft("DynamicQuantizeLSTM")
+@microsoft("DynamicQuantizeLSTM", rest=[Layer])
 def dynamic_quantize_lstm(
     x: Value,
     w: Value,

@@ -76,6 +76,8 @@ def label_encoder(
     **tables: Any,
 ) -> Value:
     keys, values = _table(tables, "keys"), _table(tables, "values")
+    if default_tensor is not None and default_tensor.size != 1:
+        raise ModelError(f"default_tensor must have one element, not {default_tensor.size}")
     default = {"f": default_float, "O": default_string}.get(values.dtype.kind, default_int64)
     return _translate(x, keys, values, default if default_tensor is None else default_tensor.item())
 

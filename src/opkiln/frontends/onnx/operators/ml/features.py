@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.onnx.operators.ml.common import ml_operator
+from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.graph import Value, dtypes
 
 
@@ -22,8 +23,11 @@ def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
 @ml_operator("FeatureVectorizer")
 def feature_vectorizer(*inputs: Value, inputdimensions: Sequence[int]) -> Value:
     """Each input is cut, or padded with zeros, to its stated width."""
+    if len(inputs) != len(inputdimensions):
+        raise ModelError(f"{len(inputdimensions)} inputdimensions for {len(inputs)} inputs")
     parts = []
     for x, width in zip(inputs, inputdimensions, strict=True):
+        require_rank_at_least(x, 1, "an input")
         rows = ops.cast(ops.unsqueeze(x, 0) if x.rank == 1 else ops.flatten(x, 1), dtypes.float32)
         parts.append(ops.pad(rows, (0, 0), (0, width - rows.shape[1])))
     return ops.concat(parts, 1)

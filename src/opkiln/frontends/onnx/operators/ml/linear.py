@@ -16,6 +16,7 @@ from opkiln.frontends.onnx.operators.ml.common import (
     ml_operator,
     transform,
 )
+from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.graph import TensorType, Value, current, dtypes
 
 
@@ -50,7 +51,10 @@ def linear_classifier(
     post_transform: str = "NONE",
 ) -> list[Value]:
     labels = either(classlabels_ints, classlabels_strings, "labels")
+    require_rank_at_least(x, 1, "the input")
     features = current().guards.fix(x.shape[-1])
+    if not features:
+        raise ModelError("the input has no features")
     weights = matrix(
         coefficients, len(intercepts) or len(coefficients) // features, dtypes.float32, "coefficients"
     )
@@ -62,6 +66,10 @@ def linear_classifier(
 
 def _kernel(x: Value, vectors: np.ndarray, kind: str, parameters: Sequence[float]) -> Value:
     """`[rows, vectors]`, in float64: both the distances here and the sums after them cancel."""
+    if len(parameters) != 3:
+        raise ModelError(
+            f"kernel_params must hold gamma, coef0 and the degree, not {len(parameters)} numbers"
+        )
     gamma, coef0, degree = parameters
     products = _affine(x, vectors)
     match kind:

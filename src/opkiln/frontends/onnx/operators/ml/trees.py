@@ -1,6 +1,6 @@
 """The three tree operators: each reads its attributes into a `Forest`."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,13 @@ def _floats(tables: dict[str, Any], name: str) -> np.ndarray:
     return np.array(tables.get(name, ()), np.float32) if exact is None else exact.ravel()
 
 
+def _require_one_length(**columns: Sized) -> None:
+    (first, reference), *others = columns.items()
+    for name, column in others:
+        if len(column) != len(reference):
+            raise ModelError(f"{name} has {len(column)} entries, but {first} has {len(reference)}")
+
+
 def _read_listed_nodes(tables: dict[str, Any], voters: str) -> Forest:
     """The older layout: one list of branches and leaves, each known by its tree's id and its own."""
 
@@ -82,6 +89,18 @@ def _read_listed_nodes(tables: dict[str, Any], voters: str) -> Forest:
     if unknown := set(tables.get("nodes_modes", ())) - {"LEAF", *_MODE_NUMBERS}:
         raise ModelError(f"unknown node mode {min(unknown)!r}")
     modes = np.array([_MODE_NUMBERS.get(mode, _LEAF) for mode in tables.get("nodes_modes", ())], np.int64)
+    if not len(modes):
+        raise ModelError("there are no trees")
+    of_nodes = [f"nodes_{name}ids" for name in ("tree", "node", "feature", "truenode", "falsenode")]
+    nan_is_true = np.array(tables.get("nodes_missing_value_tracks_true") or np.zeros(len(modes)), bool)
+    _require_one_length(
+        nodes_modes=modes,
+        nodes_values=_floats(tables, "nodes_values"),
+        nodes_missing_value_tracks_true=nan_is_true,
+        **{name: column(name) for name in of_nodes},
+    )
+    of_votes = {name: column(name) for name in (f"{voters}_ids", f"{voters}_treeids", f"{voters}_nodeids")}
+    _require_one_length(**of_votes, **{f"{voters}_weights": _floats(tables, f"{voters}_weights")})
     is_leaf, is_branch, trees = modes == _LEAF, modes != _LEAF, column("nodes_treeids")
     numbers = np.argsort(np.argsort(is_branch, kind="stable"))
     keys = (trees << 32) + column("nodes_nodeids")
@@ -97,7 +116,6 @@ def _read_listed_nodes(tables: dict[str, Any], voters: str) -> Forest:
     if_true, if_false = (
         number_of(trees[is_branch], column(f"nodes_{side}nodeids")[is_branch]) for side in ("true", "false")
     )
-    nan_is_true = np.array(tables.get("nodes_missing_value_tracks_true") or np.zeros(len(modes)), bool)
     voting = number_of(column(f"{voters}_treeids"), column(f"{voters}_nodeids"))
     leaf_count = int(is_leaf.sum())
     at_leaf = voting < leaf_count  # some exporters give weights to branches too
@@ -135,6 +153,20 @@ def tree_ensemble(
     post_transform: int = 0,
 ) -> Value:
     leaves, branches = len(leaf_targetids), len(nodes_featureids)
+    nodes_modes, nodes_splits, leaf_weights = nodes_modes.ravel(), nodes_splits.ravel(), leaf_weights.ravel()
+    _require_one_length(leaf_targetids=leaf_targetids, leaf_weights=leaf_weights)
+    _require_one_length(
+        nodes_featureids=nodes_featureids,
+        nodes_falseleafs=nodes_falseleafs,
+        nodes_falsenodeids=nodes_falsenodeids,
+        nodes_trueleafs=nodes_trueleafs,
+        nodes_truenodeids=nodes_truenodeids,
+        nodes_modes=nodes_modes,
+        nodes_splits=nodes_splits,
+        nodes_missing_value_tracks_true=nodes_missing_value_tracks_true or nodes_featureids,
+    )
+    require_within(np.array(aggregate_function), len(AGGREGATES), "aggregate_function")
+    require_within(np.array(post_transform), len(POST_TRANSFORMS), "post_transform")
 
     def number_of(ids: Sequence[int], are_leaves: Sequence[int]) -> np.ndarray:
         places, is_leaf = np.array(ids, np.int64), np.array(are_leaves, bool)
@@ -162,8 +194,8 @@ def tree_ensemble(
         if membership_values is None:
             raise ModelError("attribute 'membership_values' is missing")
         _expand_memberships(forest, np.flatnonzero(is_member), membership_values)
-    scores = forest.scores(x, n_targets, dict(enumerate(AGGREGATES))[aggregate_function])
-    return ops.cast(transform(scores, dict(enumerate(POST_TRANSFORMS))[post_transform]), x.dtype)
+    scores = forest.scores(x, n_targets, AGGREGATES[aggregate_function])
+    return ops.cast(transform(scores, POST_TRANSFORMS[post_transform]), x.dtype)
 
 
 def _expand_memberships(forest: Forest, branches: np.ndarray, values: np.ndarray) -> None:
