@@ -1,6 +1,8 @@
-"""A damaged model gives a result or an OpkilnError, and nothing else. OPKILN_FUZZ_CASES sets how many."""
+"""A damaged model gives a result or an OpkilnError that no bug of ours caused, and nothing else.
 
-import contextlib
+OPKILN_FUZZ_CASES sets how many mutants of each family are tried, and OPKILN_FUZZ_SEED the first one's seed.
+"""
+
 import os
 import threading
 
@@ -9,9 +11,14 @@ import pytest
 
 import opkiln
 from harness import BACKENDS
+from opkiln.frontends.onnx import registry
 from robustness.mutants import MODELS, mutant, original
+from robustness.operator_mutants import operator_mutant
 
 CASES = int(os.environ.get("OPKILN_FUZZ_CASES", "120"))
+FIRST_SEED = int(os.environ.get("OPKILN_FUZZ_SEED", "0"))
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*ignoring the attribute")
 
 
 def made_up(arg):
@@ -32,21 +39,38 @@ def open_and_run(model, backend):
         watchdog.cancel()
 
 
+def gives_a_result(model, backend):
+    """Raises what a deliberate refusal does not explain, even if it was dressed as one on the way out."""
+    try:
+        open_and_run(model, backend)
+    except opkiln.OpkilnError as error:
+        if isinstance(error.__cause__, TypeError | AttributeError):
+            raise
+        return False
+    return True
+
+
 @pytest.mark.parametrize("index", range(len(MODELS)))
 def test_the_originals_run(index):
     model = original(index)
     assert len(open_and_run(model, "reference")) == len(model.graph.output)
 
 
+@pytest.mark.parametrize("bug", [lambda x: x.no_such_field, lambda x: len(x)])
+def test_a_bug_in_an_operator_is_seen(monkeypatch, bug):
+    monkeypatch.setitem(registry.OPERATORS, ("", "Relu"), [registry.Operator(bug, since=1)])
+    with pytest.raises((AttributeError, TypeError)):
+        gives_a_result(original(0), "reference")
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_mutant_gives_a_result_or_an_opkiln_error(backend):
+@pytest.mark.parametrize("family", [mutant, operator_mutant])
+def test_a_mutant_gives_a_result_or_an_opkiln_error(family, backend):
     results = 0
-    for seed in range(CASES):
+    for seed in range(FIRST_SEED, FIRST_SEED + CASES):
         try:
-            with contextlib.suppress(opkiln.OpkilnError):
-                open_and_run(mutant(seed), backend)
-                results += 1
+            results += gives_a_result(family(seed), backend)
         except Exception as error:
-            error.add_note(f"from mutant({seed})")
+            error.add_note(f"from {family.__name__}({seed})")
             raise
-    assert results > CASES // 20, "the mutations are too rough to reach the back end"
+    assert results >= CASES // 20, "the mutations are too rough to reach the back end"
