@@ -113,3 +113,25 @@ def test_a_bug_of_ours_does_not_pass_for_damage(monkeypatch, bug):
 def test_impossible_constants(stored, fields, message):
     with pytest.raises(opkiln.ModelError, match=message):
         opkiln.InferenceSession(serialize(single("RANK", [Spec(stored, fields=fields)], [np.int32])))
+
+
+STRINGS = fed(ints(0, 0), type=schema.TensorType.STRING)
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "result"),
+    [
+        ("SEGMENT_SUM", [STRINGS, ints(0, 1)], Spec(fields=STRINGS.fields)),
+        ("UNSORTED_SEGMENT_MAX", [fed(np.ones(2, np.complex64)), ints(0, 1), ints(2)], np.complex64),
+        ("SCATTER_ND", [ints([0], [1]), STRINGS, ints(2)], Spec(fields=STRINGS.fields)),
+        ("FULLY_CONNECTED", [fed(noise((1, 2), np.int8), 0.5), noise((1, 2)), ints(1)], Spec(np.int8, 0.5)),
+    ],
+)
+def test_operands_of_the_wrong_type(name, inputs, result):
+    assert outcome(serialize(single(name, inputs, [result]))) == "ModelError"
+
+
+def test_unsigned_integers_under_an_activation_that_reaches_below_zero():
+    x = np.uint32([0, 5])
+    graph = single("ADD", [fed(x), x], [np.uint32], Add={"fusedActivationFunction": 2})
+    assert opkiln.InferenceSession(serialize(graph)).run(None, graph.feeds)[0].tolist() == [0, 1]

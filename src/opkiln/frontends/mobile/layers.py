@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opkiln import ops
+from opkiln.errors import ModelError
 from opkiln.frontends.mobile.tensors import UNBOUNDED, Bounds, Encoding, Tensor
 from opkiln.graph import Dim, Value, current, dtypes
 from opkiln.ops.checks import require_shape
@@ -40,6 +41,8 @@ def product(
         return result.encode(sums * sum_scale(), bounds)
     if bias is not None:
         counted = x.encoding.is_quantized and dtypes.is_integer(bias.stored.dtype)
+        if counted and not weights.encoding.is_quantized:
+            raise ModelError("an integer bias needs quantized weights")
         sums += ops.cast(bias.stored, dtypes.float32) * sum_scale() if counted else bias.real
     return result.encode(sums, bounds)
 

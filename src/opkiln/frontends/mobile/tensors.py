@@ -54,6 +54,8 @@ class Encoding:
                 ops.cast(real, dtypes.float32) / self.scale_value(real.rank), bounds, rounding
             )
         low, high = (None if np.isinf(end) else end for end in bounds)
+        if real.dtype.kind == "u":  # no activation's lower end is above 0
+            low = None
         return Tensor(ops.cast(ops.clip(real, low, high), self.dtype), self)
 
     def from_steps(self, steps: Value, bounds: Bounds = UNBOUNDED, rounding: Rounding = "even") -> Tensor:

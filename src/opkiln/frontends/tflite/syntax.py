@@ -79,6 +79,13 @@ class Subgraph:
             found[name] = index
         return sorted(found, key=found.__getitem__)
 
+    @cached_property
+    def operations_by_name(self) -> dict[str, list[Operation]]:
+        found: dict[str, list[Operation]] = {}
+        for operation in self.operations:
+            found.setdefault(operation.name, []).append(operation)
+        return found
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -21,6 +21,11 @@ def _from_the_start(indices: Value) -> Value:
     return ops.require(indices, indices >= 0, OUT_OF_RANGE)
 
 
+def _require_numbers(x: Value) -> None:
+    if not dtypes.is_number(x.dtype):
+        raise ModelError(f"expected real numbers, not {dtypes.name(x.dtype)}")
+
+
 def _places(length: Dim, axis: int, rank: int) -> Value:
     return ops.along(ops.iota(length), axis, rank)
 
@@ -46,6 +51,8 @@ def gather_nd(x: Value, indices: Value) -> Value:
 
 @operator("SCATTER_ND")
 def scatter_nd(indices: Value, updates: Value, shape: Value) -> Value:
+    if updates.dtype != dtypes.bool_:
+        _require_numbers(updates)
     blank = ops.full(shape_in(shape), 0, updates.dtype)
     return ops.scatter_nd(blank, _from_the_start(indices), updates, "max" if blank.dtype == bool else "add")
 
@@ -123,6 +130,7 @@ def dilate(x: Value, dilations: Value, fill: Value) -> Value:
 
 @operator("SEGMENT_SUM")
 def segment_sum(x: Value, segments: Value) -> Value:
+    _require_numbers(x)
     segments = _from_the_start(segments)
     count = dims.maximum(ops.dim_of(ops.reduce("max", segments)) + 1, 0)
     return ops.scatter(ops.full((count, *x.shape[1:]), 0, x.dtype), segments, x, "add")
@@ -131,6 +139,7 @@ def segment_sum(x: Value, segments: Value) -> Value:
 def _unsorted_segments(name: str, function: str) -> None:
     @operator(name)
     def lower(x: Value, segments: Value, count: Value) -> Value:
+        _require_numbers(x)
         length, segments = ops.dim_of(count), as_indices(segments)
         start = np.clip(identity(function, x.dtype), *dtypes.finite_range(x.dtype))
         # Rows with a negative segment are dropped: they go to a spare one in front.

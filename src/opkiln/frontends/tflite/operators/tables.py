@@ -19,10 +19,10 @@ def _entries(handle: Value, node: Node) -> dict[object, object]:
     """What the first HASHTABLE_IMPORT puts in the table. Of equal keys, the first counts."""
     name = name_of(handle)
     for graph in node.scope.file.subgraphs:
-        makers = [each for each in graph.operations if each.name == "HASHTABLE" and _table_key(each) == name]
+        makers = [each for each in graph.operations_by_name.get("HASHTABLE", []) if _table_key(each) == name]
         handles = {index for each in makers for index in each.outputs}
-        for each in graph.operations:
-            if each.name == "HASHTABLE_IMPORT" and len(each.inputs) == 3 and each.inputs[0] in handles:
+        for each in graph.operations_by_name.get("HASHTABLE_IMPORT", []):
+            if len(each.inputs) == 3 and each.inputs[0] in handles:
                 keys, values = (graph.tensors[index].data for index in each.inputs[1:])
                 if keys is None or values is None:
                     raise UnsupportedError("a hash table must be filled from constants")
