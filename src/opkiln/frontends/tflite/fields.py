@@ -7,7 +7,6 @@ fields to a table, so a field that is set beyond the last known position is one 
 from functools import cache
 
 import flatbuffers
-import numpy as np
 from flatbuffers.number_types import Int32Flags, SOffsetTFlags, VOffsetTFlags
 from flatbuffers.table import Table
 
@@ -27,8 +26,7 @@ def integer(table: Table, position: int) -> int:
 def integers(table: Table, position: int) -> tuple[int, ...]:
     """A field that is a vector of int32."""
     offset = table.Offset(_entry(position))
-    array = table.GetVectorAsNumpy(Int32Flags, offset) if offset else np.empty(0)
-    return tuple(array.tolist())
+    return tuple(table.GetVectorAsNumpy(Int32Flags, offset).tolist()) if offset else ()
 
 
 def length(table: Table, position: int) -> int:
