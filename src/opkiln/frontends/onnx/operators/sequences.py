@@ -53,12 +53,13 @@ class _Chunks:
         return piece if self.keepdims else ops.squeeze(piece, self.axis)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Appends:
     """Adds a tensor to a listed sequence. Unlike a chain of `_pack`, one of these is linear in its length."""
 
+    elements: list[Value]
+    """Shared along the chain. The result holds the first `length` of them."""
     length: int
-    """Of the result."""
 
     def __call__(self, items: list[np.ndarray], item: np.ndarray) -> list[list[np.ndarray]]:
         return [[*items, item.copy()]]
@@ -81,11 +82,7 @@ def _known_length(sequence: Value) -> Dim | None:
 def _known_elements(sequence: Value) -> list[Value] | None:
     maker, length = _maker(sequence), _known_length(sequence)
     if isinstance(maker, _Appends):
-        appended = []
-        while isinstance(_maker(sequence), _Appends):
-            sequence, last = sequence.inputs
-            appended.append(last)
-        return [*sequence.inputs, *reversed(appended)]
+        return maker.elements[: maker.length]
     if not isinstance(maker, _Chunks):
         return list(sequence.inputs) if maker is _pack else None
     if not isinstance(length, int) or length > SMALL:
@@ -103,11 +100,19 @@ def _listed_length(sequence: Value) -> int | None:
 
 
 def _listed_element(sequence: Value, index: int) -> Value:
-    while isinstance(maker := _maker(sequence), _Appends):
-        sequence, last = sequence.inputs
-        if index == maker.length - 1:
-            return last
-    return sequence.inputs[index]
+    maker = _maker(sequence)
+    return maker.elements[index] if isinstance(maker, _Appends) else sequence.inputs[index]
+
+
+def _appended(sequence: Value, tensor: Value, length: int) -> Value:
+    require_same_type(_listed_element(sequence, 0), tensor)
+    maker = _maker(sequence)
+    if isinstance(maker, _Appends) and len(maker.elements) == length:
+        elements = maker.elements
+    else:
+        elements = [_listed_element(sequence, index) for index in range(length)]
+    elements.append(tensor)
+    return opaque("sequence_insert", _Appends(elements, length + 1), sequence, tensor)
 
 
 def _few_elements(sequence: Value) -> list[Value] | None:
@@ -192,8 +197,7 @@ def sequence_insert(sequence: Value, tensor: Value, position: Value | None = Non
         at = None if position is None else ops.int_of(position)
         return sequence_construct(*inserted(elements, tensor, at))
     if position is None and (length := _listed_length(sequence)):
-        require_same_type(_listed_element(sequence, length - 1), tensor)
-        return opaque("sequence_insert", _Appends(length + 1), sequence, tensor)
+        return _appended(sequence, tensor, length)
     return opaque("sequence_insert", insert, sequence, tensor, *filter(None, [position]))
 
 
