@@ -50,7 +50,10 @@ def test_range(backend):
 
 
 def test_range_up_to_a_size_by_a_stored_step(backend):
-    text = f"g (float[n] x) => (y) <int64 a = {{0}}, int64 step = {{{MAX}}}> {{ n = Size(x) y = Range(a, n, step) }}"
+    text = f"""g (float[n] x) => (y) <int64 a = {{0}}, int64 step = {{{MAX}}}> {{
+        n = Size(x)
+        y = Range(a, n, step)
+    }}"""
     session = onnx_session(text, backend=backend)
     for x in (X, X[:0], X[:1]):
         assert session.run(None, {"x": x})[0].tolist() == list(range(0, len(x), MAX))

@@ -2,6 +2,7 @@
 
 from opkiln import ops
 from opkiln.errors import ModelError
+from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Value
 from opkiln.ops.checks import require_float, require_shape
@@ -20,6 +21,7 @@ def negative_log_likelihood_loss(
     require_float(log_probabilities, "a loss")
     if reduction not in ("none", "sum", "mean"):
         raise ModelError(f"unknown reduction {reduction!r}")
+    require_rank_at_least(log_probabilities, 2, "the input")
     batch, classes, *space = log_probabilities.shape
     require_shape(labels, (batch, *space), "the labels")
     labels = as_indices(labels)

@@ -74,9 +74,9 @@ def slice_1(x: Value, *, starts: list[int], ends: list[int], axes: list[int] | N
 def slice_(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    firsts, lasts = ops.dims_of(_within_reach(starts)), ops.dims_of(_within_reach(ends))
+    firsts, lasts = ops.dims_of(starts), ops.dims_of(ends)
     along = _distinct_axes(range(len(firsts)) if axes is None else ops.ints_of(axes), x.rank)
-    strides = [1] * len(firsts) if steps is None else ops.ints_of(_within_reach(steps))
+    strides = [1] * len(firsts) if steps is None else ops.ints_of(steps)
     if not len(firsts) == len(lasts) == len(along) == len(strides):
         raise ModelError("starts, ends, axes and steps must have one length")
     for axis, first, last, stride in zip(along, firsts, lasts, strides, strict=True):
@@ -84,13 +84,6 @@ def slice_(
         is_before_front = stride < 0 and current().guards.less(first, -x.shape[axis])
         x = ops.slice(x, axis, 0 if is_before_front else first, last, stride)
     return x
-
-
-def _within_reach(places: Value) -> Value:
-    """Models write "to the end" as a limit of int64. The longest axis serves too, and overflows no dim."""
-    if places.dtype != dtypes.int64 or ops.known_dims(places) is not None:
-        return places
-    return ops.clip(places, -dims.MAX_EXTENT, dims.MAX_EXTENT)
 
 
 @operator("Pad")

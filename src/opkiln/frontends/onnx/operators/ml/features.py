@@ -17,6 +17,8 @@ def array_feature_extractor(x: Value, indices: Value) -> Value:
 
 @ml_operator("Binarizer")
 def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
+    if not (dtypes.is_float(x.dtype) or math.isfinite(threshold)):
+        raise ModelError(f"the threshold for integers must be finite, not {threshold}")
     return ops.cast(x > (threshold if dtypes.is_float(x.dtype) else math.floor(threshold)), x.dtype)
 
 
