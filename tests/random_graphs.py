@@ -2,6 +2,8 @@
 
 Inputs are small whole numbers, so most results are exact in every type. Steps with a jump in them, such as
 comparisons, are applied only to values that are, since a rounding error would move the jump.
+
+Every other graph starts with one of the patterns that the passes and solvers look for, or a near miss of it.
 """
 
 import contextlib
@@ -11,18 +13,23 @@ import numpy as np
 
 from opkiln import OpkilnError, ops
 from opkiln.graph import dims, dtypes
+from random_patterns import Patterns
 
 TYPES = [dtypes.float32] * 5 + [dtypes.float64, dtypes.int32, dtypes.int64, dtypes.int8]
 SIZES = [1, 1, 2, 3, 4, 5, 8, 17, 33]
 
 
-class RandomGraph:
+class RandomGraph(Patterns):
     def __init__(self, seed):
         self.seed = seed
         rng = random.Random(seed)
         shape = [rng.choice(["a", "b", "c", rng.choice(SIZES)]) for _ in range(rng.randint(1, 4))]
         self.declared = [shape, [rng.choice([dim, dim, 1]) for dim in shape[rng.randrange(len(shape)) :]]]
         self.dtype = rng.choice(TYPES)
+        self.pattern = None
+        if seed % 2:
+            self.pattern, self.declared = self.choose_pattern(rng)
+            self.dtype = dtypes.float32
 
     def inputs(self, call):
         rng = np.random.default_rng([self.seed, call])
@@ -33,7 +40,10 @@ class RandomGraph:
     def build(self, *inputs):
         self.rng, self.values, self.inexact = random.Random(self.seed), list(inputs), set()
         steps = [getattr(self, name) for name in sorted(vars(RandomGraph)) if name.startswith("step_")]
-        for _ in range(self.rng.randint(3, 12)):
+        if self.pattern:
+            self.read = []
+            self.values.append(self.pattern(*inputs))
+        for _ in range(self.rng.randint(0, 3) if self.pattern else self.rng.randint(3, 12)):
             self.read = []
             with contextlib.suppress(OpkilnError):  # the step does not fit its operands
                 result = self.rng.choice([*steps, self.step_arithmetic, self.step_transpose])(self.pick())
@@ -41,7 +51,8 @@ class RandomGraph:
                     if self.inexact.intersection(self.read):
                         self.inexact.add(result)
                     self.values.append(result)
-        return [self.values[-1], self.rng.choice(self.values)]
+        other = self.values[len(inputs)] if self.pattern else self.rng.choice(self.values)
+        return [self.values[-1], other]
 
     def pick(self, like=None):
         fitting = [x for x in self.values if like is None or x.dtype == like.dtype]
@@ -55,6 +66,10 @@ class RandomGraph:
         return ops.constant(
             np.random.default_rng(self.rng.randrange(99)).integers(-1, 2, shape).astype(dtype)
         )
+
+    def computed(self, weights, x):
+        """The same weights, but not as a constant."""
+        return weights + ops.clip(ops.reduce("add", x), 0, 0)
 
     def rounded(self, x):
         self.inexact.add(x)
@@ -167,6 +182,8 @@ class RandomGraph:
         filters = self.weights(
             (*size, channels // groups, groups * self.rng.choice([1, 2, 17 if groups == 1 else 1])), x.dtype
         )
+        if self.rng.random() < 0.3:
+            filters = self.computed(filters, x)
         return self.tamed(
             self.rng.choice([ops.conv, ops.conv, ops.conv_transpose])(x, filters, groups, **window)
         )

@@ -63,6 +63,12 @@ CHAINS = {
         "y = MatMul(@in, rotation)",
         lambda x: repeated(shuffled, x) @ ROTATION,
     ),
+    "pads to an even length": (
+        "",
+        "@a = Shape<end = 1>(@in)  @b = Mod(@a, second)  @c = Mul(@b, rows)  @out = Pad(@in, @c)",
+        "",
+        lambda x: np.pad(x, [(len(x) % 2, 0), (0, 0)]),
+    ),
     "slices": (
         f"count = Constant<value = int64[2] {{{LENGTH + 1}, 1}}>()  start = Tile(x, count)",
         "@out = Slice(@in, first, end)",

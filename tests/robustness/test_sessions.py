@@ -1,7 +1,6 @@
 """A session survives copying, forking, threads, interruptions and bad data."""
 
 import copy
-import gc
 import multiprocessing
 import pickle
 import signal
@@ -133,14 +132,12 @@ def test_ctrl_c_stops_an_endless_loop(kind, backend):
     text, expected = LOOPS[kind]
     session = onnx_session(text, backend=backend)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    gc.disable()  # Python drops an interrupt that lands in a finalizer, and the loop would then never end
     try:
         for _ in range(2):
             with once_looping(lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
                 session.run(None, ENDLESS)
             assert session.run(None, BRIEF)[0].tolist() == expected
     finally:
-        gc.enable()
         signal.signal(signal.SIGINT, previous)
 
 

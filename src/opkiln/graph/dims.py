@@ -27,6 +27,7 @@ MAX_EXTENT = 1 << 48
 TYPICAL_EXTENT = 320
 """What `typical` takes every symbol to be: a likely side of a picture, or length of a text."""
 
+_MAX_TERMS = 16
 _MAX_PRINTED_DEPTH = 8
 
 Bounds: TypeAlias = tuple[int, int]
@@ -60,7 +61,7 @@ class Symbol(Atom):
 
 
 class Opaque(Atom):
-    """A `floordiv`, `min` or `max` that did not simplify."""
+    """A `floordiv`, `min` or `max` that did not simplify, or a long sum."""
 
     def __init__(self, function: str, left: Dim, right: Dim) -> None:
         super().__init__(
@@ -304,7 +305,17 @@ def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
     return minimum(maximum(dim, low), high)
 
 
-FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {"floordiv": floordiv, "min": minimum, "max": maximum}
+def compact(dim: Dim) -> Dim:
+    """The same dim, as one atom if it has many terms. A chain of nodes could add terms without end."""
+    return _opaque("add", dim, 0) if len(terms(dim)) > _MAX_TERMS else dim
+
+
+FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "floordiv": floordiv,
+    "min": minimum,
+    "max": maximum,
+    "add": lambda a, b: compact(a + b),
+}
 
 
 class Substitution:
@@ -383,6 +394,8 @@ def _opaque(function: str, left: Dim, right: Dim) -> Expr:
 
 
 def _opaque_bounds(function: str, left: Bounds, right: Bounds) -> Bounds:
+    if function == "add":
+        return left[0] + right[0], left[1] + right[1]
     if function != "floordiv":
         choose = min if function == "min" else max
         return choose(left[0], right[0]), choose(left[1], right[1])

@@ -42,24 +42,23 @@ def run_node(node: Node, inputs: Sequence[Any], dim_value: Evaluator) -> list[An
     op = node.op.map_dims(dim_value)
     try:
         if not op.binds:
-            for output in node.outputs:
-                require_memory(output.type, dim_value)
+            for type in node.types:
+                require_memory(type, dim_value)
         with np.errstate(all="ignore"):
             if isinstance(op, Region):
                 scope = dict(zip(node.inputs, inputs, strict=True))
                 results = op.reference(lambda xs: run_body(op.body, xs, scope, dim_value), *inputs)
             else:
                 results = op.reference(*inputs)
+            listed = results if isinstance(results, list) else [results]
+            return [
+                result if dtype == dtypes.opaque else np.asarray(result, dtype)
+                for (dtype, _), result in zip(node.types, listed, strict=True)
+            ]
     except MemoryError as error:
         raise ResourceError(f"out of memory: {error}").at(node.source) from None
     except OpkilnError as error:
         raise error.at(node.source) from error.__cause__
-    return [
-        result if output.dtype == dtypes.opaque else np.asarray(result, output.dtype)
-        for output, result in zip(
-            node.outputs, results if isinstance(results, list) else [results], strict=True
-        )
-    ]
 
 
 def run_body(body: Graph, inputs: Sequence[Any], scope: dict[Value, Any], dim_value: Evaluator) -> list[Any]:

@@ -3,11 +3,11 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 _SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
 """Those whose handlers commonly raise: Ctrl-C, a request to exit, and a time limit."""
@@ -15,16 +15,27 @@ _SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGALRM") if
 _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
 
 Handler = Callable[[int, FrameType | None], Any]
+T = TypeVar("T")
+
+
+def in_own_context(work: Callable[[], T]) -> T:
+    """Context variables that `work` sets end with it, even if Ctrl-C skips the code that resets them."""
+    return copy_context().run(work)
 
 
 @contextmanager
-def watching(check: Callable[[], None]) -> Iterator[None]:
-    """Have `poll` call `check`, which stops the call by raising."""
-    token = _checks.set((*_checks.get(), check))
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _checks.reset(token)
+        with suppress(ValueError):  # after Ctrl-C this may run late, when its context has ended
+            variable.reset(token)
+
+
+def watching(check: Callable[[], None]) -> AbstractContextManager[None]:
+    """Have `poll` call `check`, which stops the call by raising."""
+    return setting(_checks, (*_checks.get(), check))
 
 
 def poll() -> None:
@@ -83,15 +94,16 @@ def never_lost() -> Iterator[None]:
 @contextmanager
 def _intercepted(interceptor: Callable[[Handler, int, FrameType | None], None]) -> Iterator[None]:
     """Sends signals to `interceptor`, along with the handler that would have had them."""
-    replaced: list[tuple[int, Handler, Handler]] = []
+    replaced: list[tuple[signal.Signals, Handler, Handler]] = []
     try:
         if threading.current_thread() is threading.main_thread():  # no other thread gets signals
             for number in _SIGNALS:
                 if callable(handler := signal.getsignal(number)):
-                    replaced.append((number, handler, stand_in := partial(interceptor, handler)))
+                    stand_in = partial(interceptor, handler)
+                    replaced.append((number, handler, stand_in))
                     signal.signal(number, stand_in)
         yield
     finally:
-        for number, handler, stand_in in replaced:
-            if signal.getsignal(number) is stand_in:  # a handler that the block has set stays
-                signal.signal(number, handler)
+        for number, original, installed in replaced:
+            if signal.getsignal(number) is installed:  # a handler that the block has set stays
+                signal.signal(number, original)

@@ -38,12 +38,8 @@ def _check() -> None:
 
 @contextmanager
 def limited(seconds: float) -> Iterator[None]:
-    token = _current.set(_Timer(seconds))
-    try:
-        with interrupts.watching(_check):
-            yield
-    finally:
-        _current.reset(token)
+    with interrupts.setting(_current, _Timer(seconds)), interrupts.watching(_check):
+        yield
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def constant(data: Any, dtype: DType | None = None) -> Value:
 def from_dims(elements: Any, dtype: DType = dtypes.int64) -> Value:
     """An integer tensor holding a dim, or a sequence or object array of them."""
     table = np.array(elements, dtype=object)
-    flat = tuple(dim if isinstance(dim, Expr) else wrap_int64(int(dim)) for dim in table.flat)
+    flat = tuple(dims.compact(dim) if isinstance(dim, Expr) else wrap_int64(int(dim)) for dim in table.flat)
     op = Dims(flat, table.shape, dtype)
     return current().apply(op) if Expr in map(type, flat) else constant(op.reference())
 

@@ -32,7 +32,7 @@ class Concat(Op):
 
     def infer(self, *parts: Value) -> TensorType:
         shape = list(parts[0].shape)
-        shape[self.axis] = dims.total(part.shape[self.axis] for part in parts)
+        shape[self.axis] = dims.compact(dims.total(part.shape[self.axis] for part in parts))
         return TensorType(parts[0].dtype, tuple(shape))
 
     def reference(self, *parts: np.ndarray) -> np.ndarray:
@@ -47,7 +47,8 @@ class Pad(Op):
     after: Shape
 
     def infer(self, x: Value, fill: Value) -> TensorType:
-        return TensorType(x.dtype, tuple(map(dims.total, zip(self.before, x.shape, self.after, strict=True))))
+        axes = zip(self.before, x.shape, self.after, strict=True)
+        return TensorType(x.dtype, tuple(dims.compact(dims.total(parts)) for parts in axes))
 
     def reference(self, x: np.ndarray, fill: np.ndarray) -> np.ndarray:
         before, after = numbers(self.before), numbers(self.after)

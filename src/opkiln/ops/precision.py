@@ -1,26 +1,21 @@
 """Mixed precision: products of float32 operands, done in a narrower type."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
-from opkiln.graph import DType, Value, dtypes
+from opkiln.graph import DType, Value, dtypes, interrupts
 from opkiln.ops.arithmetic import cast
 
 P = ParamSpec("P")
 _narrow: ContextVar[DType] = ContextVar("narrow", default=dtypes.float32)
 
 
-@contextmanager
-def narrow_products(dtype: DType) -> Iterator[None]:
+def narrow_products(dtype: DType) -> AbstractContextManager[None]:
     """Matmuls and convolutions built in the block round their operands and results to `dtype`."""
-    token = _narrow.set(dtype)
-    try:
-        yield
-    finally:
-        _narrow.reset(token)
+    return interrupts.setting(_narrow, dtype)
 
 
 def may_narrow(

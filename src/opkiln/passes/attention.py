@@ -49,7 +49,7 @@ def recognise_attention(node: Node, uses: Uses, types: tuple[DType, ...] = (dtyp
     if softmax.op != ops.Softmax() or uses[weights] != 1 or not (found := _unwind(softmax.inputs[0], uses)):
         return None
     product, adjustments = found
-    q, keys = _with_scale_on_queries(*product.inputs, uses)
+    q, keys = _with_scale_on_queries(product.inputs[0], product.inputs[1], uses)
     if keys.is_constant or v.is_constant or not q.rank == keys.rank == v.rank:
         return None  # stored operands are better packed once
     builder = current()

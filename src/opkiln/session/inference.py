@@ -17,7 +17,6 @@ from opkiln.graph.resident import on_host
 from opkiln.session.devices import gpu_backend, is_on_gpu
 from opkiln.session.environment import CPU_PROVIDER, GPU_PROVIDER, backend_for
 from opkiln.session.options import GraphOptimizationLevel, RunOptions, SessionOptions
-from opkiln.session.program import in_own_context
 from opkiln.session.request import Feeds, Request, Signature, StatefulRequest, require_mapping
 from opkiln.session.state import State
 from opkiln.session.values import IOBinding, OrtValue
@@ -102,7 +101,7 @@ class InferenceSession:
         request = self._request(output_names, input_feed)
         if run_options is None:
             return request.run(input_feed)
-        return in_own_context(partial(_run_until_terminated, request, input_feed, run_options))
+        return interrupts.in_own_context(partial(_run_until_terminated, request, input_feed, run_options))
 
     def run_with_ort_values(
         self,

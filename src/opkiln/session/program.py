@@ -1,6 +1,5 @@
 """A function on arrays that keeps a plan for each kind of call that it has seen."""
 
-import contextvars
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -78,7 +77,7 @@ class Program:
             with loop_timer.paused(), interrupts.never_lost():
                 return self._turns.take(make)
 
-        return in_own_context(make_in_turn)
+        return interrupts.in_own_context(make_in_turn)
 
     def _compile(self, kinds: object, arguments: Sequence[Any]) -> Plan:
         specialise = partial(Program, self._backend, keeps_float32=self._keeps_float32)
@@ -112,9 +111,4 @@ class TimedProgram(Program):
             with loop_timer.limited(self._seconds):
                 return self._search(arguments, use, [])
 
-        return in_own_context(search_in_time)
-
-
-def in_own_context(work: Callable[[], T]) -> T:
-    """Context variables that `work` sets end with it, even if Ctrl-C skips the code that resets them."""
-    return contextvars.copy_context().run(work)
+        return interrupts.in_own_context(search_in_time)

@@ -32,7 +32,7 @@ _TASKS_PER_THREAD = 8
 _MIN_THREADED_CYCLES = 300_000
 """A shorter plan runs on one thread: its data would spend longer moving between cores than being used."""
 
-_FUNCTIONS = {"floordiv": Opcode.FLOORDIV, "min": Opcode.MIN, "max": Opcode.MAX}
+_FUNCTIONS = {"floordiv": Opcode.FLOORDIV, "min": Opcode.MIN, "max": Opcode.MAX, "add": Opcode.ADD}
 
 
 @dataclass

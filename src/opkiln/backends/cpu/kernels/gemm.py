@@ -9,9 +9,9 @@ is fetched from memory by one core only.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
+from opkiln.backends.cpu.codegen.emitter import Emitter, Index, Routine, Variable, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
 from opkiln.backends.cpu.kernels.microkernel import Microkernel
@@ -20,6 +20,7 @@ from opkiln.backends.cpu.kernels.windows import is_within, lines, window_argumen
 from opkiln.backends.cpu.launch import Launch
 from opkiln.backends.cpu.packed import PackedConv, PackedMatMul
 from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import Dim, dims, dtypes
 
 STRIP = 24
@@ -29,6 +30,29 @@ _ROW_PREFERENCE = 5
 _BLOCK_BYTES = 192 << 10
 _BLOCK_STRIPS = 9, 16
 """The least keeps reading a panel cheap beside using it. The most keeps the results in cache."""
+
+
+class _Strip(NamedTuple):
+    table: Pointer
+    rows: Reg
+    panel: Pointer
+    sums: Pointer
+    ahead: Variable
+
+
+def _sum(k: Emitter, args: Arguments, micro: Microkernel, strip: _Strip, shift: Index = 0) -> None:
+    table, rows, panel, sums, ahead = strip
+    ahead.value = micro.call(
+        k,
+        table,
+        rows,
+        args.depth,
+        panel,
+        sums,
+        taps=args.taps,
+        shift=shift,
+        ahead=(ahead.value, args.ahead_step),
+    )
 
 
 @dataclass(frozen=True)
@@ -41,7 +65,8 @@ class Gemm(Kernel):
         return "matmul"
 
     def callees(self) -> tuple[Routine, ...]:
-        return (self.microkernel,)
+        micro = self.microkernel
+        return (micro, replace(micro, saves_panel=True), micro.widened) if micro.widened else (micro,)
 
     def fill_table(
         self, k: Emitter, args: Arguments, sink: SinkEmitter, table: Pointer, first: Reg, last: Reg
@@ -84,19 +109,33 @@ class Gemm(Kernel):
             for strip in k.range(start, stop, STRIP):
                 end = (strip + STRIP).min(stop)
                 addresses = table + (strip - top) * args.taps
-                ahead.value = micro.call(
-                    k,
-                    addresses,
-                    end - strip,
-                    args.depth,
-                    Pointer(weights, micro.sum_type),
-                    sums,
-                    taps=args.taps,
-                    shift=group * args.group_bytes,
-                    ahead=(ahead.value, args.ahead_step),
-                )
+                strip_sums = _Strip(addresses, end - strip, Pointer(weights, micro.sum_type), sums, ahead)
+                for widens_once in k.either(stop - start > STRIP) if micro.widened else [False]:
+                    if widens_once:
+                        self._sum_with_saved_panel(k, args, strip_sums, is_first=strip.equals(start))
+                    else:
+                        _sum(k, args, micro, strip_sums, shift=group * args.group_bytes)
                 for index, span, row in sink.block(strip, end, left, right):
                     row.store(span, sums.load((index - strip) * micro.width + span.index - left, span.lanes))
+
+    def _sum_with_saved_panel(self, k: Emitter, args: Arguments, strip: _Strip, is_first: Reg) -> None:
+        micro, saved = self.microkernel, Pointer(args.scratch() + args.table_bytes, strip.sums.dtype)
+        assert micro.widened
+        with k.when(is_first):
+            replace(micro, saves_panel=True).call(
+                k,
+                strip.table,
+                strip.rows,
+                args.depth,
+                strip.panel,
+                strip.sums,
+                ahead=(saved.address, k.constant(0)),
+            )
+        done = is_first.select(k.constant(micro.height), 0)
+        rest = _Strip(
+            strip.table + done, strip.rows - done, saved, strip.sums + done * micro.width, strip.ahead
+        )
+        _sum(k, args, micro.widened, rest)
 
 
 @dataclass(frozen=True)
@@ -199,11 +238,13 @@ def _launch(
     units = matrices * blocks * groups * group_panels * block_strips
     # Two rows' worth is added for reading the panel, which is all that a single row costs.
     cycles = matrices * (matrix_rows + 2) * groups * group_panels * taps * depth * micro.vectors
+    table_bytes = dims.ceildiv(block_rows * taps * 8, CACHE_LINE) * CACHE_LINE
     return bound.launch(
         kernel,
         units,
         cycles,
-        scratch=block_rows * taps * 8,
+        scratch=table_bytes + (depth * micro.widened.panel_step if micro.widened else 0),
+        table_bytes=table_bytes,
         matrices=matrices,
         matrix_rows=matrix_rows,
         blocks=blocks,

@@ -50,6 +50,13 @@ class Microkernel(Routine):
     """Words between neighbours in a row of the left-hand matrix."""
     accumulates: bool = False
     """Whether it adds to the sums that are there. Its panels were then just packed, and need no prefetch."""
+    saves_panel: bool = False
+    """Whether it sums just one whole tile, and writes the panel to `ahead` as it has widened it."""
+
+    @property
+    def widened(self) -> "Microkernel | None":
+        """If the panels are narrow: the microkernel for one that has been saved."""
+        return None
 
     @property
     def sum_type(self) -> DType:
@@ -99,6 +106,9 @@ class Microkernel(Routine):
 
     def define(self, k: Emitter) -> None:
         rows, ahead = k.parameters[1], k.variable(k.parameters[-2])
+        if self.saves_panel:
+            self._tile(k, k.constant(0), self.height, ahead)
+            return
         whole = rows - rows % self.height
         for first in k.range(0, whole, self.height):
             self._tile(k, first, self.height, ahead)
@@ -133,7 +143,11 @@ class Microkernel(Routine):
         right = k.variable(panel)
 
         def step(lefts: list[Pointer], columns: list[Reg], index: Reg, offset: int) -> None:
-            if not self.accumulates:
+            if self.saves_panel:
+                for v, column in enumerate(columns):
+                    Pointer(ahead.value, dtype).store(v * lanes, column)
+                ahead.value += self.width * dtype.itemsize
+            elif not self.accumulates:
                 Pointer(ahead.value, dtype).prefetch(level=2)
                 ahead.value += ahead_step
             for left, row in zip(lefts, tile, strict=True):

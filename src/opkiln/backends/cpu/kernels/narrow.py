@@ -1,6 +1,7 @@
 """Microkernels whose panels stay narrow in memory, and widen to float32 in registers.
 
-With few rows, as in text generation, a product is only as fast as its weights can be read.
+With few rows, as in text generation, a product is only as fast as its weights can be read. With many, the
+first tile saves the panel as it has widened it, and the others read that.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,14 @@ from opkiln.graph.dtypes import float16, float32, int32, uint8
 
 
 @dataclass(frozen=True)
-class HalfMicrokernel(Microkernel):
+class NarrowMicrokernel(Microkernel):
+    @property
+    def widened(self) -> Microkernel:
+        return Microkernel(self.dtype, self.lanes, self.vectors, self.height)
+
+
+@dataclass(frozen=True)
+class HalfMicrokernel(NarrowMicrokernel):
     stored: DType = float16
 
     @property
@@ -27,7 +35,7 @@ class HalfMicrokernel(Microkernel):
 
 
 @dataclass(frozen=True)
-class CodedMicrokernel(Microkernel):
+class CodedMicrokernel(NarrowMicrokernel):
     """A weight is `(code - zero) * scale`. A panel is a series of blocks, each of them:
 
     scales    float32[width]
