@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,12 @@ class OnnxNode:
     outputs: list[str]
     attributes: dict[str, Any]
     overload: str = ""
+    stream: np.random.RandomState | None = field(default=None, init=False)
+    """A random operator's, from which all plans of a session draw."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a session starts its streams afresh."""
+        return vars(self) | {"stream": None}
 
     @property
     def title(self) -> str:

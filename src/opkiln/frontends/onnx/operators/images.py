@@ -34,6 +34,9 @@ def _decode(channels: int, encoded: np.ndarray) -> list[np.ndarray]:
 
     try:
         with Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+                grey = (np.array(image).clip(0, 0xFFFF) >> 8).astype(np.uint8)
+                return [np.repeat(grey[..., None], channels, axis=-1)]
             return [np.atleast_3d(np.array(image.convert("RGB" if channels == 3 else "L")))]
     except Image.DecompressionBombError as error:
         raise InputError(str(error)) from error

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar, copy_context
 from functools import cache
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.random import PCG64, RandomState
@@ -23,9 +22,6 @@ from opkiln.graph import Dim, DType, TensorType, Value, dtypes
 from opkiln.ops.checks import require_extents, require_float
 
 Distribution = Callable[[RandomState, list[int]], np.ndarray]
-
-_streams: WeakKeyDictionary[OnnxNode, RandomState] = WeakKeyDictionary()
-"""By node, so that all plans of a session draw from the same ones."""
 
 _override: ContextVar[Callable[[OnnxNode], RandomState] | None] = ContextVar("override", default=None)
 
@@ -42,11 +38,12 @@ def _noise(distribution: Distribution, shape: Sequence[Dim], seed: float | None,
     require_extents(tuple(shape))
     if seed is not None and not np.isfinite(seed):
         raise ModelError(f"the seed must be finite, not {seed}")
-    stream = _streams.setdefault(node.syntax, RandomState(None if seed is None else int(seed) % (1 << 32)))
+    syntax = node.syntax
+    syntax.stream = stream = syntax.stream or RandomState(None if seed is None else int(seed) % (1 << 32))
 
     def draw(sizes: np.ndarray) -> list[np.ndarray]:
         override = _override.get()
-        return [np.asarray(distribution(override(node.syntax) if override else stream, sizes.tolist()))]
+        return [np.asarray(distribution(override(syntax) if override else stream, sizes.tolist()))]
 
     return ops.host("random", draw, ops.from_dims(shape), types=[TensorType(dtypes.float64, tuple(shape))])[0]
 
