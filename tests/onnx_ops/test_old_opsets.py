@@ -30,6 +30,7 @@ def test_every_old_version_takes_every_attribute():
         ("Relu", 1, [X], CONSUMED, np.maximum(X, 0)),
         ("Sum", 5, [X, X], CONSUMED, 2 * X),
         ("Clip", 1, [X], {"min": -1.0, **CONSUMED}, np.maximum(X, -1)),
+        ("Clip", 6, [[-5, 5]], {"min": 0.0}, np.array([0, 5])),
         ("Dropout", 1, [X], {"is_test": 1, **CONSUMED}, X),
         ("Mul", 1, [X, CHANNELS], {"broadcast": 1, "axis": 1, **CONSUMED}, X * BY_CHANNEL),
         ("Sub", 6, [X, X[0, 0]], {"broadcast": 1}, X - X[0, 0]),

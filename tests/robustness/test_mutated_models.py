@@ -64,6 +64,7 @@ def test_a_bug_in_an_operator_is_seen(monkeypatch, bug):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.timeout(900 + CASES // 10)
 @pytest.mark.parametrize("family", [mutant, operator_mutant])
 def test_a_mutant_gives_a_result_or_an_opkiln_error(family, backend):
     results = 0

@@ -157,7 +157,10 @@ def mean(first: Value, *others: Value) -> Value:
 
 @operator("Clip")
 def clip_1(x: Value, *, min: float = -FLOAT32_MAX, max: float = FLOAT32_MAX) -> Value:
-    return ops.clip(x, min, max)
+    if not dtypes.is_integer(x.dtype):
+        return ops.clip(x, min, max)
+    lowest, highest = dtypes.finite_range(x.dtype)
+    return ops.clip(x, min if min > lowest else None, max if max < highest else None)
 
 
 @operator("Clip", since=11)

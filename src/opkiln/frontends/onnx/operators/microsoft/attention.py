@@ -8,7 +8,7 @@ from opkiln.frontends.onnx.operators import attention as standard
 from opkiln.frontends.onnx.operators import attention_core as core
 from opkiln.frontends.onnx.operators.microsoft.domain import microsoft
 from opkiln.frontends.onnx.operators.microsoft.quantized_weights import matmul_integer_to_float
-from opkiln.frontends.onnx.operators.ranks import require_rank
+from opkiln.frontends.onnx.operators.ranks import require_rank, require_rank_at_least
 from opkiln.graph import Dim, Value, current, dtypes
 from opkiln.ops.checks import misfit, require_shape, spell
 
@@ -217,8 +217,12 @@ def rotary_embedding(
 ) -> Value:
     if scale != 1:
         raise UnsupportedError("a scale other than 1 is not supported")
+    require_rank_at_least(x, 3, "the input")
+    require_rank(cos, 2, "the cache of cosines")
     guards = current().guards
     pairs = guards.fix(cos.shape[-1])
+    if not pairs:
+        raise ModelError("the cache of cosines is empty")
     if positions.rank < 2:  # the first position of every sequence
         positions = ops.cast(ops.reshape(positions, (1, 1)), dtypes.int64) + ops.iota(x.shape[-2])
     if rotary_embedding_dim:

@@ -65,6 +65,8 @@ class Forest:
         """`[rows, targets]` in float64. A target that gets no vote scores 0."""
         if aggregate not in _COMBINERS:
             raise ModelError(f"unknown aggregate_function {aggregate!r}")
+        if targets < 1:
+            raise ModelError(f"there must be at least one target, not {targets}")
         function, ufunc = _COMBINERS[aggregate]
         nothing = identity(function, dtypes.float64)
         table = TensorType(self.vote_weights.dtype, (self.leaf_count + 1, targets))

@@ -151,6 +151,8 @@ def svm_classifier(
 def _contest_weights(coefficients: np.ndarray, vectors_per_class: Sequence[int]) -> np.ndarray:
     """`[pairs, vectors]` from LIBSVM's layout, in which a vector has a coefficient for each other class."""
     classes = np.arange(len(vectors_per_class))
+    if min(vectors_per_class) < 0 or sum(vectors_per_class) != coefficients.shape[1]:
+        raise ModelError(f"vectors_per_class does not fit rows of {coefficients.shape[1]} coefficients")
     owner = np.repeat(classes, vectors_per_class)
     return np.array(
         [
