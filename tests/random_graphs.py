@@ -162,6 +162,8 @@ class RandomGraph(Patterns):
 
     def step_attention(self, x):
         keys = self.pick(x)
+        if self.inexact.intersection(self.read) and not dims.at_most(x.shape[-1], 256):
+            return None  # the scores would be so large that softmax magnifies their rounding
         scores = ops.matmul(x, ops.move_axis(keys, -1, -2)) / 16
         if self.rng.random() < 0.5:
             scores += ops.where(ops.iota(scores.shape[-1]) < 3, ops.constant(0, x.dtype), -100)

@@ -16,10 +16,10 @@ _SPARE_FRAMES = 150
 """Fewer than the chains have links, so that a short chain shows what a long one would."""
 
 CONSTANTS = """float one = {1}, int64[1] zero = {0}, int64[1] first = {1}, int64[1] second = {2},
-    int64[1] back = {-1}, int64[1] end = {9223372036854775807}, int64[2] wide = {6, -1}, int64[2] tall = {-1, 6},
-    int64[4] rows = {1, 0, 0, 0}, int64[6] order = {5, 0, 1, 2, 3, 4}, float step = {0.25}, uint8 middle = {128},
+    int64[1] end = {9223372036854775807}, int64[2] wide = {6, -1}, int64[2] tall = {-1, 6},
+    int64[1] back = {-1}, int64[4] rows = {1, 0, 0, 0}, int64[6] order = {5, 0, 1, 2, 3, 4},
     int64[4] image = {1, 6, -1, 1}, float[6, 1, 1, 1] gains = {1, 1, 1, 1, 1, -1}, int64 twice = {2},
-    bool yes = {1}"""
+    bool yes = {1}, float step = {0.25}, uint8 middle = {128}"""
 ROTATION = np.roll(np.eye(6, dtype=np.float32), 1, axis=1)
 TABLE = np.arange(600, dtype=np.float32).reshape(100, 6)
 
@@ -91,7 +91,8 @@ CHAINS = {
     ),
     "loop": (
         "",
-        """@out = Loop(twice, yes, @in) <body = b (int64 @i, bool @go, float[n, 6] @a) => (bool @on, float[n, 6] @b)
+        """@out = Loop(twice, yes, @in)
+            <body = b (int64 @i, bool @go, float[n, 6] @a) => (bool @on, float[n, 6] @b)
             { @on = Identity(@go)  @b = Add(@a, one) }>""",
         "",
         lambda x: x + 2 * LENGTH,

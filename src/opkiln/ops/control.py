@@ -281,7 +281,7 @@ def _is_cheap(value: Value) -> bool:
         x = pending.pop()
         if x not in seen and not x.is_constant:
             seen.add(x)
-            if len(seen) > 32 or (x.op and not x.op.foldable) or dims.example(x.size) > SMALL:
+            if len(seen) > 32 or (x.op and not x.op.foldable) or dims.typical(x.size) > SMALL:
                 return False
             pending += x.inputs
     return True
