@@ -29,7 +29,6 @@ import opkiln
 from benchmarks import exports
 from benchmarks.convolution import PROBLEMS
 from opkiln import conv, ops
-from opkiln.backends.cpu.runtime.threads import usable_cpus
 from opkiln.backends.gpu.opening import open_device
 from opkiln.conformance import Status, find_adapter, read_cases, run_cases
 from opkiln.conv.driver.sources import read_file
@@ -39,6 +38,7 @@ from opkiln.optim import LAMB, Clock
 from opkiln.session.devices import adopt
 from opkiln.session.inference import make_backend
 from opkiln.session.program import Program
+from opkiln.system.cpus import usable_cpus
 
 SECONDS = {"conformance": 200, "models": 170, "lamb": 30, "fp8": 90}
 """After this, a part starts nothing new."""

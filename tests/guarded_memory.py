@@ -14,10 +14,10 @@ import mmap
 import numpy as np
 import pytest
 
-from opkiln.backends.arithmetic import convert
-from opkiln.backends.constants import ConstantStore
-from opkiln.backends.cpu import frame
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.constants import ConstantStore
 from opkiln.backends.cpu.backend import CpuPlan
+from opkiln.backends.cpu.runtime import frame
 
 POISON = 0xFF
 _libc = ctypes.CDLL(None)

@@ -12,8 +12,8 @@ import pytest
 from guarded_memory import guarded
 from harness import COMPILED, program
 from opkiln import InputError
-from opkiln.backends.cpu import legalize, winograd
-from opkiln.backends.scheduling import stores
+from opkiln.backends.common.scheduling import stores
+from opkiln.backends.cpu.lowering import legalize, winograd
 from random_graphs import RandomGraph
 
 SEEDS = range(*map(int, os.environ.get("OPKILN_RANDOM_GRAPHS", "150").split(":")))

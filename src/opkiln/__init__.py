@@ -7,8 +7,8 @@
 import importlib
 from typing import Any
 
+from opkiln.backends.common.plan import StepProfile
 from opkiln.backends.gpu.device import DeviceTensor
-from opkiln.backends.plan import StepProfile
 from opkiln.errors import GradientError, InputError, ModelError, OpkilnError, ResourceError, UnsupportedError
 from opkiln.frontends import describe
 from opkiln.frontends.model import ModelMetadata, ModelSummary, NodeArg

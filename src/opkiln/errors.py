@@ -33,3 +33,7 @@ class ResourceError(OpkilnError):
 
 class GradientError(OpkilnError, AssertionError):
     """`gradcheck` found a gradient that differences do not bear out."""
+
+
+class GuardFailed(Exception):
+    """This call breaks an assumption of the plan, so another plan must serve it. Users never see it."""

@@ -113,7 +113,7 @@ def test_too_large_is_an_error_alone_and_a_line_in_a_file(cli, monkeypatch):
     result = cli.succeeds("conv", "table.tsv")
     assert f"refused: {needs}" in result.out
     assert result.out.endswith("2 convolutions: 1 verified, 1 refused\n")
-    monkeypatch.setattr(memory, "available", lambda: memory.RESERVE)
+    monkeypatch.setattr(memory, "available_memory", lambda: memory.RESERVE)
     assert "2 refused" in cli.succeeds("conv", "convfp16", "table.tsv").out
 
 

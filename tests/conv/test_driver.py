@@ -4,7 +4,7 @@ import pytest
 
 from harness import shared
 from opkiln import InputError, OpkilnError
-from opkiln.conv import Problem, memory
+from opkiln.conv import Problem
 from opkiln.conv.driver import flags
 from opkiln.conv.driver.sources import read_file, read_source
 
@@ -228,23 +228,3 @@ def test_the_shared_table():
     found = [case.problem for _, case in read_file(shared("conv/fp8-problems.tsv"), {}).cases]
     assert len(found) == 32
     assert found[8] == Problem((64, 128, 128, 64), (64, 128, 1, 1), "float8_e4m3fnuz")
-
-
-@pytest.mark.parametrize(
-    ("controller", "files", "reclaimable"),
-    [
-        ("", ("memory.max", "memory.current"), "inactive_file"),
-        ("memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_inactive_file"),
-    ],
-)
-def test_the_tightest_memory_limit_holds(tmp_path, controller, files, reclaimable):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/meminfo").write_text("MemTotal: 99 kB\nMemAvailable:   8 kB\n")
-    (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/\n0:{controller}:/jobs/ours\n")
-    assert memory.available(tmp_path) == 8192
-    for group, limit in (("jobs", "5000"), ("jobs/ours", "max")):
-        folder = tmp_path / "sys/fs/cgroup" / controller / group
-        folder.mkdir(parents=True)
-        for name, text in zip((*files, "memory.stat"), (limit, "3000", f"{reclaimable} 500"), strict=True):
-            (folder / name).write_text(f"{text}\n")
-    assert memory.available(tmp_path) == 2500

@@ -10,7 +10,7 @@ import pytest
 import opkiln
 from harness import onnx_model
 from opkiln import InputError, conv
-from opkiln.backends import tuning
+from opkiln.backends.common import tuning
 from opkiln.conv import execution, search
 
 PROBLEM = conv.Problem((1, 8, 10, 10), (8, 8, 3, 3), padding=1)

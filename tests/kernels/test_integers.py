@@ -6,7 +6,7 @@ import pytest
 from harness import check_twins, random_array, steps_of
 from opkiln import ops
 from opkiln.backends.cpu.codegen.jit import assembly
-from opkiln.backends.cpu.kernels.microkernel import choose_microkernel
+from opkiln.backends.cpu.microkernels.base import choose_microkernel
 from opkiln.backends.cpu.target import TARGETS
 from opkiln.graph import dtypes
 

@@ -5,12 +5,12 @@ import pytest
 
 from harness import check_twins, random_array, steps_of
 from opkiln import ops
+from opkiln.backends.common.scheduling.schedule import schedule
 from opkiln.backends.cpu.codegen.jit import assembly
-from opkiln.backends.cpu.groups import CpuKernels
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.cpu.legalize import legalize
+from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.selection import CpuKernels
+from opkiln.backends.cpu.lowering.legalize import legalize
 from opkiln.backends.cpu.target import TARGETS, host_target
-from opkiln.backends.scheduling.schedule import schedule
 from opkiln.graph import Builder, dtypes
 from opkiln.graph.evaluate import evaluate
 

@@ -12,7 +12,7 @@ import pytest
 
 import opkiln
 from harness import onnx_model, onnx_session
-from opkiln.graph import interrupts
+from opkiln.system import interrupts
 
 X = np.arange(6, dtype=np.float32)
 GATHER = "g (float[n] x, int64[1] i) => (float[1] y) { z = Neg(x)  y = Gather(z, i) }"

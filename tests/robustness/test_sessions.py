@@ -15,7 +15,7 @@ import pytest
 
 import opkiln
 from harness import BACKENDS, assert_same, onnx_model, onnx_session
-from opkiln.graph import interrupts
+from opkiln.system import interrupts
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 

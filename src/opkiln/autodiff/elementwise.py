@@ -99,7 +99,6 @@ def where(op: ops.Where, backward: Backward) -> list[Value | None]:
 
 
 @rule(ops.Cast)
-@rule(ops.LazyCast)
 @rule(ops.Require)
 def unchanged(op: ops.Pointwise, backward: Backward) -> list[Value]:
     return [backward.grad]

@@ -80,12 +80,13 @@ def gradients(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> lis
 def _step_back(backward: Backward, asked: set[Value]) -> Iterable[tuple[Value, Value | None]]:
     """Earlier values, each with its share of a node's gradient. No value in `asked` is skipped."""
     node = backward.node
-    if type(node.op) not in RULES:
+    own_rule = next((RULES[kind] for kind in type(node.op).__mro__ if kind in RULES), None)
+    if own_rule is None:
         raise UnsupportedError(f"{node.op.name} has no gradient")
     may_skip_input = isinstance(node.op, ops.Elementwise) and node.inputs[0] not in asked
     if may_skip_input and (shares := through_pair(node, backward.grad)):
         return shares
-    return zip(node.inputs, RULES[type(node.op)](node.op, backward), strict=False)
+    return zip(node.inputs, own_rule(node.op, backward), strict=False)
 
 
 def ancestors(results: Iterable[Value]) -> list[Node]:

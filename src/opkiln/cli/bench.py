@@ -9,7 +9,6 @@ import typer
 import opkiln
 from opkiln import peers
 from opkiln.backends.cpu.ceilings import Ceilings, measure_ceilings
-from opkiln.backends.cpu.runtime.threads import usable_cpus
 from opkiln.cli import options
 from opkiln.cli.display import ABSENT, format_bytes, format_seconds, format_shape, print_line, print_table
 from opkiln.cli.inputs import gather_feeds
@@ -18,6 +17,7 @@ from opkiln.cli.outputs import flatten
 from opkiln.cli.trace import chrome_trace
 from opkiln.files import check_writable, write_whole
 from opkiln.peers import Measurement, Runtime
+from opkiln.system.cpus import usable_cpus
 
 TURNS_AGAINST_PEERS = 3
 SOURCES_SHOWN = 3

@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from opkiln.backends.cpu.runtime.threads import usable_cpus
 from opkiln.cli.check_display import gather, print_summary
 from opkiln.cli.display import console, print_line, print_warning
 from opkiln.conformance import Result, SkipList, Status, find_adapter, read_cases, run_cases
@@ -23,6 +22,7 @@ from opkiln.conformance.selection import Shard, filter_cases
 from opkiln.conformance.skips import update_skip_file
 from opkiln.errors import InputError
 from opkiln.files import check_writable
+from opkiln.system.cpus import usable_cpus
 
 CHECK_FAILED = 1
 MOST_DEFAULT_JOBS = 8  # each worker has threads of its own as well

@@ -12,6 +12,7 @@ from opkiln.conv.execution import Execution, Machine, exact_solver, execution
 from opkiln.conv.problem import Direction, Problem
 from opkiln.errors import InputError, ResourceError
 from opkiln.session.devices import adopt, is_on_gpu, shared
+from opkiln.system.memory import available_memory
 
 Rounding = Literal["nearest", "stochastic"]
 _OVERLAP_WORK = 1 << 12
@@ -215,5 +216,5 @@ def _checked_result(problem: Problem, out: Any, *operands: np.ndarray) -> np.nda
 
 
 def require_room(needed: int, what: str, advice: str = "") -> None:
-    if needed > memory.RESERVE and needed > (available := memory.available()):
+    if needed > memory.RESERVE and needed > (available := available_memory()):
         raise ResourceError(f"{what} needs {needed:,} bytes, and {available:,} are available{advice}")

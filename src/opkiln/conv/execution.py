@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln.backends import exactness
+from opkiln.backends.common import exactness
+from opkiln.backends.common.plan import Backend
+from opkiln.backends.common.solvers import Solver
 from opkiln.backends.gpu.device import DeviceTensor
-from opkiln.backends.plan import Backend
-from opkiln.backends.solvers import Solver
 from opkiln.conv import lowering
 from opkiln.conv.lowering import Recipe
 from opkiln.conv.pieces import arrange, pieces, whole

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.solvers import Windowed
+from opkiln.backends.common.solvers import Windowed
 from opkiln.graph import DType, Value, current, dtypes
 from opkiln.ops.rounding import scramble
 from opkiln.ops.state import replacing

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opkiln import ops
-from opkiln.backends.solvers import Convolution, Windowed
+from opkiln.backends.common.solvers import Convolution, Windowed
 from opkiln.conv.problem import Direction, Problem
 from opkiln.ops.views import numbers
 from opkiln.ops.windows import Ints

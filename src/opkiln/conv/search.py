@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends import tuning
-from opkiln.backends.solvers import IN_GRAPH
+from opkiln.backends.common import tuning
+from opkiln.backends.common.solvers import IN_GRAPH
 from opkiln.conv.calls import require_room, run
 from opkiln.conv.execution import Machine, execution, require_solver
 from opkiln.conv.pieces import arrange

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from opkiln.errors import InputError, ModelError
 from opkiln.frontends.model import Model, ModelSummary
-from opkiln.graph import interrupts
+from opkiln.system import interrupts
 
 if TYPE_CHECKING:
     from opkiln.frontends.onnx.model import OnnxModel

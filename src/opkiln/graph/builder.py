@@ -24,7 +24,7 @@ from opkiln.graph.evaluate import evaluate, evaluate_example, run_node
 from opkiln.graph.guards import Guards
 from opkiln.graph.leaves import Constant
 from opkiln.graph.nodes import Graph, Node, Op, TensorType, Value
-from opkiln.graph.resident import TENSORS
+from opkiln.host.resident import TENSORS
 
 SMALL = 256
 """Tensors of at most this many elements are folded at once, and may hold symbolic dims."""

@@ -5,6 +5,8 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
+from opkiln.host.kinds import OPAQUE
+
 DType = np.dtype
 
 bool_: DType = np.dtype(np.bool_)
@@ -29,8 +31,7 @@ float8_e5m2fnuz: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
 FLOAT8 = float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz
 """The one-byte floats that have a sign, a zero and a mantissa."""
 
-opaque: DType = np.dtype([])
-"""The type of a value that is no tensor, such as a sequence. Only host operators look inside one."""
+opaque: DType = OPAQUE
 
 
 @cache

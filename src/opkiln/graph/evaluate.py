@@ -1,9 +1,6 @@
 """Running nodes on NumPy arrays, through each operation's reference."""
 
-import math
-import os
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,28 +10,15 @@ from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Dim
 from opkiln.graph.leaves import Constant
 from opkiln.graph.nodes import Graph, Node, Region, TensorType, Value
-from opkiln.graph.resident import on_host
+from opkiln.host.resident import on_host
+from opkiln.system.memory import require_tensor_memory
 
 Evaluator = Callable[[Dim], Any]
 """Gives the number that a dim stands for in the present call."""
 
 
-@cache
-def memory_limit() -> int:
-    """The machine's memory in bytes. A larger tensor is refused before the kernel's OOM killer sees it."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def require_memory(type: TensorType, dim_value: Evaluator) -> None:
-    shape = tuple(map(dim_value, type.shape))
-    needed = math.prod(filter(None, shape)) * type.dtype.itemsize
-    if 0 in shape and needed < 1 << 63:  # an empty tensor needs only that its strides can be written
-        return
-    if needed > memory_limit():
-        raise ResourceError(
-            f"a {TensorType(type.dtype, shape)} tensor needs {needed:,} bytes, "
-            f"and this machine has {memory_limit():,}"
-        )
+    require_tensor_memory(tuple(map(dim_value, type.shape)), type.dtype)
 
 
 def run_node(node: Node, inputs: Sequence[Any], dim_value: Evaluator) -> list[Any]:

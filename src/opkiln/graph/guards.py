@@ -10,10 +10,6 @@ from opkiln.graph.dims import Atom, Dim, Expr
 Relation = Literal["==", "!=", ">="]
 
 
-class GuardFailed(Exception):
-    """This call breaks an assumption of the plan, so another plan must serve it."""
-
-
 @dataclass(frozen=True)
 class Guard:
     """The assumption `dim <relation> 0`."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from opkiln.errors import ResourceError
-from opkiln.graph import interrupts
+from opkiln.system import interrupts
 
 MAX_CREDIT = 20.0
 """Seconds of compiling that do not count. A loop that needs a new plan for every pass must end too."""

@@ -51,6 +51,9 @@ class Op:
         """The symbols that get their values when this operation runs."""
         return ()
 
+    def printed_attributes(self) -> dict[str, Any]:
+        return vars(self)
+
     def bound_values(self, inputs: list[Any], results: list[Any]) -> list[int]:
         """The values of `binds` in one run."""
         return []

@@ -52,7 +52,7 @@ def _is_literal(node: Node) -> bool:
 
 
 def _attributes(node: Node) -> Iterator[str]:
-    for name, value in vars(node.op).items():
+    for name, value in node.op.printed_attributes().items():
         if isinstance(value, np.dtype):
             yield f"{name}={dtypes.name(value)}"
         elif not (isinstance(value, np.ndarray | Graph) or callable(value) or value == node.op.name):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.backends.plan import Backend
+from opkiln.backends.common.plan import Backend
 from opkiln.errors import ModelError
 from opkiln.frontends.tflite.model import TfliteModel
 from opkiln.frontends.tflite.scope import Scope

@@ -87,7 +87,7 @@ from opkiln.ops.reduction import (
     reduce,
     softmax,
 )
-from opkiln.ops.rounding import Narrow, round_at_random, round_to_nearest
+from opkiln.ops.rounding import SaturatingCast, round_at_random, round_to_nearest
 from opkiln.ops.specialise import dim_of, dims_of, int_of, ints_of, value_of
 from opkiln.ops.views import (
     Broadcast,

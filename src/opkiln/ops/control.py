@@ -14,19 +14,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.errors import ModelError, OpkilnError
-from opkiln.graph import (
-    Builder,
-    Dim,
-    Expr,
-    Graph,
-    Region,
-    TensorType,
-    Value,
-    current,
-    dims,
-    dtypes,
-    interrupts,
-)
+from opkiln.graph import Builder, Dim, Expr, Graph, Region, TensorType, Value, current, dims, dtypes
 from opkiln.graph.builder import SMALL, Declared, Lowering, NotStatic, Program
 from opkiln.graph.evaluate import evaluate, require_memory
 from opkiln.ops.arithmetic import Elementwise, Require
@@ -35,6 +23,7 @@ from opkiln.ops.hosted import host
 from opkiln.ops.indexing import Scatter, Take
 from opkiln.ops.specialise import dim_of, int_of
 from opkiln.ops.views import View, full, narrow, numbers, relabel, reshape
+from opkiln.system import interrupts
 
 FOREVER = (1 << 63) - 1
 

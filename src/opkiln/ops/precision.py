@@ -6,8 +6,9 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
-from opkiln.graph import DType, Value, dtypes, interrupts
+from opkiln.graph import DType, Value, dtypes
 from opkiln.ops.arithmetic import cast
+from opkiln.system import interrupts
 
 P = ParamSpec("P")
 _narrow: ContextVar[DType] = ContextVar("narrow", default=dtypes.float32)

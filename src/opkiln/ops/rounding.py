@@ -28,7 +28,7 @@ _RANDOM_BITS = 24
 
 
 @dataclass(frozen=True)
-class Narrow(Pointwise):
+class SaturatingCast(Pointwise):
     """A cast between floats. float8 saturates, infinity included; wider types overflow as usual."""
 
     dtype: DType
@@ -46,7 +46,7 @@ def round_to_nearest(x: Value, dtype: DType) -> Value:
     """Of a float, with ties to even. float8 and integers saturate."""
     if dtypes.is_integer(dtype):
         return cast(arithmetic.round(widen(x)), dtype)
-    return x if x.dtype == dtype else pointwise(Narrow(dtype), x)
+    return x if x.dtype == dtype else pointwise(SaturatingCast(dtype), x)
 
 
 def round_at_random(x: Value, dtype: DType, keys: Sequence[Value]) -> Value:

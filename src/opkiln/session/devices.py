@@ -4,10 +4,10 @@ from functools import lru_cache
 from typing import Any
 
 from opkiln import ops
+from opkiln.backends.common.plan import Backend, BackendOptions
+from opkiln.backends.common.scheduling.buffers import dense_strides
 from opkiln.backends.gpu.device import Device, DeviceTensor
 from opkiln.backends.gpu.opening import open_device
-from opkiln.backends.plan import Backend, BackendOptions
-from opkiln.backends.scheduling.buffers import dense_strides
 from opkiln.errors import InputError, UnsupportedError
 from opkiln.graph import current
 from opkiln.session.program import Program

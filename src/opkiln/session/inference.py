@@ -7,19 +7,20 @@ from functools import lru_cache, partial
 from typing import Any
 
 from opkiln import frontends
+from opkiln.backends.common.plan import Backend, BackendOptions, Plan, StepProfile
 from opkiln.backends.cpu.backend import CpuBackend
-from opkiln.backends.plan import Backend, BackendOptions, Plan, StepProfile
 from opkiln.backends.reference import ReferenceBackend
 from opkiln.errors import InputError, ResourceError
 from opkiln.frontends.model import ModelMetadata, NodeArg
-from opkiln.graph import format_graph, interrupts
-from opkiln.graph.resident import on_host
+from opkiln.graph import format_graph
+from opkiln.host.resident import on_host
 from opkiln.session.devices import gpu_backend, is_on_gpu
 from opkiln.session.environment import CPU_PROVIDER, GPU_PROVIDER, backend_for
 from opkiln.session.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from opkiln.session.request import Feeds, Request, Signature, StatefulRequest, require_mapping
 from opkiln.session.state import State
 from opkiln.session.values import IOBinding, OrtValue
+from opkiln.system import interrupts
 
 BACKENDS: dict[str, Callable[[BackendOptions], Backend]] = {
     "cpu": CpuBackend,

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from opkiln.backends.plan import Backend, Plan
+from opkiln.backends.common.plan import Backend, Plan
 from opkiln.errors import UnsupportedError
-from opkiln.graph import Builder, GuardFailed, interrupts, loop_timer
+from opkiln.graph import Builder, GuardFailed, loop_timer
 from opkiln.graph.builder import Declared, Lowering
+from opkiln.host.kinds import kind_of
 from opkiln.ops.halves import keep_float32
-from opkiln.ops.hosted import kind_of
 from opkiln.session.turns import Turns
+from opkiln.system import interrupts
 
 MAX_PLANS = 64
 """Beyond this many, the plan that has been idle longest is dropped."""

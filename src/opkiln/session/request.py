@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from opkiln.backends.plan import Backend
+from opkiln.backends.common.plan import Backend
 from opkiln.errors import InputError
 from opkiln.frontends.model import Model, NodeArg
 from opkiln.graph import Value
-from opkiln.graph.resident import on_host
+from opkiln.host.resident import on_host
 from opkiln.session.feeds import checker, unknown_name
 from opkiln.session.program import Program, TimedProgram
 from opkiln.session.state import State

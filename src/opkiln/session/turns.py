@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from opkiln.graph import interrupts
+from opkiln.system import interrupts
 
 T = TypeVar("T")
 _NAP_SECONDS = 0.005

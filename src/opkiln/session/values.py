@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from opkiln.backends.arithmetic.convert import moves
+from opkiln.backends.common.arithmetic.convert import moves
 from opkiln.backends.gpu.device import Device, DeviceTensor
 from opkiln.errors import InputError, UnsupportedError
 from opkiln.graph import DType
-from opkiln.graph.resident import TENSORS, on_host
+from opkiln.host.resident import TENSORS, on_host
 from opkiln.session import type_names
 from opkiln.session.devices import adopt, gpu_numbered, is_on_gpu, why_no_gpu
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from opkiln.graph import interrupts
+from opkiln.system import interrupts
 
 
 @contextmanager

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from opkiln import losses
-from opkiln.backends.plan import Plan
+from opkiln.backends.common.plan import Plan
 from opkiln.errors import InputError
 from opkiln.frontends.onnx.model import OnnxModel
 from opkiln.frontends.onnx.operators.random import seeded
-from opkiln.graph import Value, dtypes, interrupts
-from opkiln.graph.resident import on_host
+from opkiln.graph import Value, dtypes
+from opkiln.host.resident import on_host
 from opkiln.optim import AdamW, Clock, Optimizer
 from opkiln.session.devices import adopt, is_on_gpu
 from opkiln.session.inference import make_backend
 from opkiln.session.options import SessionOptions
 from opkiln.session.program import Program
 from opkiln.session.request import Feeds
+from opkiln.system import interrupts
 from opkiln.train import checkpoint
 from opkiln.train.export import Template
 from opkiln.train.interruption import whole_or_not_at_all

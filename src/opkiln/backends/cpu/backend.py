@@ -9,25 +9,26 @@ from typing import Any
 import numpy as np
 
 from opkiln import passes
-from opkiln.backends.constants import ConstantStore, Recipe
-from opkiln.backends.cpu.assemble import assemble
+from opkiln.backends.common.constants import ConstantStore, FoldedConstant
+from opkiln.backends.common.plan import Backend, BackendOptions, Plan, StepProfile
+from opkiln.backends.common.scheduling.arena import add_stages, arena_bytes
+from opkiln.backends.common.scheduling.schedule import schedule
+from opkiln.backends.common.scheduling.steps import HostCall
+from opkiln.backends.common.solvers import Convolution, Solver
+from opkiln.backends.cpu.assembly.assemble import assemble
+from opkiln.backends.cpu.assembly.interpreter import TIMES, Interpreter
+from opkiln.backends.cpu.assembly.work_stealing import Worker
 from opkiln.backends.cpu.codegen.jit import jit_for
-from opkiln.backends.cpu.frame import Arenas, Frame, Machine
-from opkiln.backends.cpu.groups import CpuKernels
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.cpu.legalize import legalize
-from opkiln.backends.cpu.runtime.interpreter import TIMES, Interpreter
-from opkiln.backends.cpu.runtime.scheduler import Worker
-from opkiln.backends.cpu.runtime.threads import pool_address, usable_cpus
-from opkiln.backends.cpu.solvers import SOLVERS, guess
+from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.selection import CpuKernels
+from opkiln.backends.cpu.lowering.legalize import legalize
+from opkiln.backends.cpu.lowering.solvers import SOLVERS, guess
+from opkiln.backends.cpu.runtime.frame import Arenas, Frame, Machine
+from opkiln.backends.cpu.runtime.pool import pool_address
 from opkiln.backends.cpu.target import host_target, processor_model
-from opkiln.backends.plan import Backend, BackendOptions, Plan, StepProfile
-from opkiln.backends.scheduling.arena import add_stages, arena_bytes
-from opkiln.backends.scheduling.schedule import schedule
-from opkiln.backends.scheduling.steps import HostCall
-from opkiln.backends.solvers import Convolution, Solver
 from opkiln.graph import Dim, Graph, Value, dims
 from opkiln.graph.evaluate import evaluate
+from opkiln.system.cpus import usable_cpus
 
 _INTERPRETER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
@@ -64,8 +65,8 @@ class CpuBackend(Backend):
 class CpuPlan(Plan):
     def __init__(self, graph: Graph, backend: CpuBackend) -> None:
         self.graph = graph
-        self._recipes: dict[Value, Recipe] = {}
-        self._schedule = schedule(graph, backend.kernels, lambda x: backend.constants.fold(x, self._recipes))
+        self._folded: dict[Value, FoldedConstant] = {}
+        self._schedule = schedule(graph, backend.kernels, lambda x: backend.constants.fold(x, self._folded))
         launches = [step for step in self._schedule.steps if isinstance(step, Launch)]
         jit = jit_for(backend.target)
         jit.load(

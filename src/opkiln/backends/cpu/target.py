@@ -6,7 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from opkiln.backends.cpu.llvm_lock import using_llvm
+from opkiln.backends.cpu.runtime.llvm_lock import using_llvm
 from opkiln.errors import InputError
 from opkiln.graph import DType
 

@@ -6,15 +6,15 @@ from types import MappingProxyType
 import numpy as np
 
 from opkiln import passes
+from opkiln.backends.common.plan import Backend, BackendOptions, Plan
+from opkiln.backends.common.scheduling.arena import arena_bytes
+from opkiln.backends.common.scheduling.schedule import schedule
+from opkiln.backends.common.solvers import Convolution, Solver
 from opkiln.backends.gpu.device import DeviceTensor
 from opkiln.backends.gpu.groups import GpuKernels
 from opkiln.backends.gpu.legalize import legalize
 from opkiln.backends.gpu.opening import open_device
 from opkiln.backends.gpu.plan import GpuPlan, SessionMemory
-from opkiln.backends.plan import Backend, BackendOptions, Plan
-from opkiln.backends.scheduling.arena import arena_bytes
-from opkiln.backends.scheduling.schedule import schedule
-from opkiln.backends.solvers import Convolution, Solver
 from opkiln.graph import Graph, dtypes
 from opkiln.graph.evaluate import evaluate
 from opkiln.passes.attention import recognise_attention

@@ -20,7 +20,7 @@ class Chip:
     shared_bytes: int
     """The most shared memory that one program may use."""
     saturating_types: tuple[DType, ...] = ()
-    """The float8 types that one instruction rounds to, as `ops.Narrow` does."""
+    """The float8 types that one instruction rounds to, as `ops.SaturatingCast` does."""
     stages: int = 2
     """How many tiles of a product are in flight."""
     converts_float16 = True

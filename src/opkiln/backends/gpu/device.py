@@ -13,7 +13,7 @@ import numpy as np
 
 from opkiln.backends.gpu.chip import Chip
 from opkiln.graph import DType
-from opkiln.graph.resident import Resident
+from opkiln.host.resident import Resident
 
 
 class Memory(NamedTuple):

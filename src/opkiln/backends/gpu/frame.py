@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.backends.arithmetic import convert
-from opkiln.backends.gpu.device import Device, DeviceTensor, Memory
-from opkiln.backends.gpu.segments import Segment
-from opkiln.backends.gpu.steps import AwaitFaults, GpuSchedule
-from opkiln.backends.plan import bind_inputs
-from opkiln.backends.scheduling.buffers import Buffer, Home, Strided
-from opkiln.backends.scheduling.steps import (
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.plan import bind_inputs
+from opkiln.backends.common.scheduling.buffers import Buffer, Storage, Strided
+from opkiln.backends.common.scheduling.steps import (
     Check,
     HostCall,
     KernelStep,
@@ -24,10 +21,14 @@ from opkiln.backends.scheduling.steps import (
     Stage,
     Step,
 )
+from opkiln.backends.gpu.device import Device, DeviceTensor, Memory
+from opkiln.backends.gpu.segments import Segment
+from opkiln.backends.gpu.steps import AwaitFaults, GpuSchedule
 from opkiln.errors import InputError, ResourceError
-from opkiln.graph import Dim, GuardFailed, dims, interrupts
+from opkiln.graph import Dim, GuardFailed, dims
 from opkiln.graph.dims import Atom
 from opkiln.graph.evaluate import run_node
+from opkiln.system import interrupts
 
 Timings = dict[KernelStep | HostCall, float]
 
@@ -161,9 +162,9 @@ class Frame:
 
     def _place(self, buffer: Buffer) -> tuple[Memory, int]:
         """On the device. What is only on the host is sent there now."""
-        if buffer.home is Home.ARENA:
+        if buffer.storage is Storage.ARENA:
             return next((memory, offsets[buffer]) for memory, _, offsets in self._stages if buffer in offsets)
-        if buffer.home is Home.CONSTANT:
+        if buffer.storage is Storage.CONSTANT:
             return self._constant(buffer.array).memory, 0
         buffer = buffer.predecessor or buffer
         if buffer not in self._on_device:
@@ -202,7 +203,7 @@ class Frame:
             self._seconds[call] = self._seconds.get(call, 0) + time.perf_counter() - start
 
     def _output(self, buffer: Buffer, stays: bool) -> Any:
-        if buffer.home not in (Home.RESULT, Home.SUCCESSOR):
+        if buffer.storage not in (Storage.RESULT, Storage.SUCCESSOR):
             return copy.copy(self._on_host.get(buffer, buffer.array))
         self._place(buffer)
         tensor = self._on_device[buffer.predecessor or buffer]

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from opkiln import ops
-from opkiln.backends import costs
-from opkiln.backends.arithmetic import convert
-from opkiln.backends.contraction import Contraction, nests
+from opkiln.backends.common import costs
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.contraction import Contraction, nests
+from opkiln.backends.common.scheduling.buffers import Strided
+from opkiln.backends.common.scheduling.stores import FormulaStore, Tensors
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels import attention, elementwise, folds, products, rows, scatter
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.legalize import StoredAttention
-from opkiln.backends.scheduling.buffers import Strided
-from opkiln.backends.scheduling.stores import FormulaStore, Tensors
 from opkiln.graph import Dim, Node, dims
 
 

@@ -16,11 +16,10 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interp
 from opkiln.backends.gpu import compiler
 from opkiln.backends.gpu.chip import INTERPRETER
 from opkiln.backends.gpu.device import Call, Device, DeviceTensor, Memory, Pointer
-from opkiln.backends.scheduling.dense import aligned_empty
 from opkiln.errors import InputError, ResourceError, UnsupportedError
 from opkiln.graph import dtypes
-from opkiln.graph.evaluate import memory_limit
 from opkiln.ops.arithmetic import FUNCTIONS
+from opkiln.system.memory import aligned_empty, memory_limit
 
 
 class _Libdevice:

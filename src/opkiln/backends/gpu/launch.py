@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
+from opkiln.backends.common.scheduling.buffers import Strided
+from opkiln.backends.common.scheduling.steps import Fault, KernelStep
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.source import Source
-from opkiln.backends.scheduling.buffers import Strided
-from opkiln.backends.scheduling.steps import Fault, KernelStep
 from opkiln.graph import Dim, DType, dtypes
 from opkiln.graph.evaluate import Evaluator
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from opkiln import ops
-from opkiln.backends.arithmetic import convert, formula
-from opkiln.backends.contraction import as_stored, before_widening, contract, has_fixed_phases
-from opkiln.backends.scheduling.dense import dense
-from opkiln.backends.solvers import Convolution, Solver, Windowed
+from opkiln.backends.common.arithmetic import convert, formula
+from opkiln.backends.common.contraction import as_stored, before_widening, contract, has_fixed_phases
+from opkiln.backends.common.scheduling.dense import dense
+from opkiln.backends.common.solvers import Convolution, Solver, Windowed
 from opkiln.graph import DType, Graph, Node, TensorType, Value, current, dtypes
 from opkiln.graph.rewrite import Uses, rewrite
 from opkiln.passes.attention import Attention

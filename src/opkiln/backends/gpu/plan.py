@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.backends.constants import ConstantStore, Recipe
+from opkiln.backends.common.constants import ConstantStore, FoldedConstant
+from opkiln.backends.common.plan import Plan, StepProfile
+from opkiln.backends.common.scheduling.schedule import schedule
 from opkiln.backends.gpu.device import Device, DeviceTensor
 from opkiln.backends.gpu.frame import Frame, Timings, Workspace
 from opkiln.backends.gpu.groups import GpuKernels
 from opkiln.backends.gpu.steps import GpuSchedule
-from opkiln.backends.plan import Plan, StepProfile
-from opkiln.backends.scheduling.schedule import schedule
 from opkiln.graph import Graph, Value
 
 
@@ -29,9 +29,9 @@ class SessionMemory:
 class GpuPlan(Plan):
     def __init__(self, graph: Graph, kernels: GpuKernels, memory: SessionMemory) -> None:
         self.graph, self._memory = graph, memory
-        self._recipes: dict[Value, Recipe] = {}
+        self._folded: dict[Value, FoldedConstant] = {}
         self._uploaded: dict[int, DeviceTensor] = {}
-        scheduled = schedule(graph, kernels, lambda x: memory.constants.fold(x, self._recipes))
+        scheduled = schedule(graph, kernels, lambda x: memory.constants.fold(x, self._folded))
         self._schedule = GpuSchedule(graph, scheduled, kernels.chip)
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:

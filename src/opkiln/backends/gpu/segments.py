@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+from opkiln.backends.common.scheduling.buffers import Buffer, Storage
+from opkiln.backends.common.scheduling.steps import Step
 from opkiln.backends.gpu.device import Call, Device, Pointer
 from opkiln.backends.gpu.launch import Launch
-from opkiln.backends.scheduling.buffers import Buffer, Home
-from opkiln.backends.scheduling.steps import Step
 from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Atom, Symbol
 
@@ -63,7 +63,7 @@ class Segment(Step):
     @cached_property
     def _moving_buffers(self) -> list[Buffer]:
         buffers = {x.buffer: None for launch in self.launches for x in launch.tensors()}
-        return [buffer for buffer in buffers if buffer.home not in (Home.ARENA, Home.CONSTANT)]
+        return [buffer for buffer in buffers if buffer.storage not in (Storage.ARENA, Storage.CONSTANT)]
 
     def run(self, device: Device, bindings: Bindings) -> None:
         numbers = map(bindings.symbols.__getitem__, self._symbols)

@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.backends.arithmetic.lanes import Lanes
+from opkiln.backends.common.arithmetic.lanes import Lanes
+from opkiln.backends.common.scheduling.buffers import Buffer, Strided
 from opkiln.backends.gpu.chip import Chip
-from opkiln.backends.scheduling.buffers import Buffer, Strided
 from opkiln.graph import Dim, DType, Expr, dims, dtypes
 from opkiln.graph.dtypes import bool_, float16, float32, float64, int32, int64
 

@@ -2,14 +2,14 @@
 
 from functools import lru_cache
 
+from opkiln.backends.common.scheduling.arena import add_stages
+from opkiln.backends.common.scheduling.buffers import Buffer, Storage
+from opkiln.backends.common.scheduling.schedule import Schedule
+from opkiln.backends.common.scheduling.steps import Check, Fault, LoopEnd, LoopStart, Stage, Step, WriteDims
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.elementwise import launch_write_dims
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.segments import Segment
-from opkiln.backends.scheduling.arena import add_stages
-from opkiln.backends.scheduling.buffers import Buffer, Home
-from opkiln.backends.scheduling.schedule import Schedule
-from opkiln.backends.scheduling.steps import Check, Fault, LoopEnd, LoopStart, Stage, Step, WriteDims
 from opkiln.graph import Graph, dims
 from opkiln.ops.views import numbers
 
@@ -60,7 +60,7 @@ class GpuSchedule:
                 step = launch_write_dims(chip, step)
             if isinstance(step, Launch):
                 # A call that fails on its data must leave the state that it updates in place as it was.
-                if may_have_failed and any(x.buffer.home is Home.SUCCESSOR for x in step.tensors()):
+                if may_have_failed and any(x.buffer.storage is Storage.SUCCESSOR for x in step.tensors()):
                     self.steps.append(AwaitFaults())
                     may_have_failed = False
                 if not (self.steps and isinstance(segment := self.steps[-1], Segment)):

@@ -12,11 +12,11 @@ from functools import partial, reduce
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.arithmetic import convert, formula
-from opkiln.backends.arithmetic.formula import Apply, Gather, Given, Literal, Load
+from opkiln.backends.common.arithmetic import convert, formula
+from opkiln.backends.common.arithmetic.formula import Apply, Gather, Given, Literal, Load
+from opkiln.backends.common.scheduling.buffers import Strided, coalesce
+from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.source import Block, BlockShape, Source
-from opkiln.backends.scheduling.buffers import Strided, coalesce
-from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import Dim, DType, Shape, dims, dtypes
 
 TRITON_FLOATS = {
@@ -121,7 +121,7 @@ class Tile:
                     value = self._gather(
                         store.operands[term.tensor], values[term.index], *next(gathers), position
                     )
-                case Apply(op=ops.Narrow(dtype)):
+                case Apply(op=ops.SaturatingCast(dtype)):
                     value = narrow(values[term.operands[0]], dtype)
                 case Apply():
                     operands = [values[i] for i in term.operands]
@@ -146,8 +146,8 @@ class Tile:
 
 
 def narrow(x: Block, dtype: DType) -> Block:
-    """As `ops.Narrow`."""
+    """As `ops.SaturatingCast`."""
     s = x.source
     if dtype in s.chip.saturating_types and x.dtype == dtypes.float32:
         return s.let(f"{x}.to({TRITON_FLOATS[dtype]}).to(tl.uint8, bitcast=True)", dtype, x)
-    return convert.narrow(x, dtype, s.chip)
+    return convert.saturating_cast(x, dtype, s.chip)

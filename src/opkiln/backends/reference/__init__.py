@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.constants import ConstantStore, Recipe
-from opkiln.backends.plan import (
+from opkiln.backends.common.constants import ConstantStore, FoldedConstant
+from opkiln.backends.common.plan import (
     Backend,
     BackendOptions,
     Plan,
@@ -18,7 +18,7 @@ from opkiln.backends.plan import (
     host_profile,
     place_guards,
 )
-from opkiln.backends.solvers import Solver
+from opkiln.backends.common.solvers import Solver
 from opkiln.graph import Graph, GuardFailed, Node, Value, dims
 from opkiln.graph.evaluate import Evaluator, run_node
 
@@ -47,8 +47,8 @@ class ReferencePlan(Plan):
         self._guards = place_guards(graph)
         self._last_reader: dict[Value, Node | None] = {x: node for node in self._nodes for x in node.inputs}
         self._last_reader.update(dict.fromkeys(graph.outputs))
-        self._recipes: dict[Value, Recipe] = {}
-        self._constants = {x: store.fold(x, self._recipes) for x in self._last_reader if x.is_constant}
+        self._folded: dict[Value, FoldedConstant] = {}
+        self._constants = {x: store.fold(x, self._folded) for x in self._last_reader if x.is_constant}
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         return self._run(arguments, lambda node, seconds, dim_value: None)

@@ -10,7 +10,8 @@ import numpy as np
 from opkiln import ops
 from opkiln.errors import InputError, ModelError
 from opkiln.frontends.onnx.registry import Lowering
-from opkiln.graph import Value, interrupts
+from opkiln.graph import Value
+from opkiln.system import interrupts
 
 F = TypeVar("F", bound=Callable[..., Any])
 

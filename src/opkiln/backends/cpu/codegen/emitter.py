@@ -20,8 +20,8 @@ from llvmlite import ir
 
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, call, literal, llvm_type
 from opkiln.backends.cpu.target import Target
-from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import DType, dtypes
+from opkiln.system.memory import CACHE_LINE
 
 WORD = ir.IntType(64)
 Index = Reg | int

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from opkiln.backends.cpu.codegen import cache as disk
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, callee_symbol
-from opkiln.backends.cpu.llvm_lock import using_llvm
+from opkiln.backends.cpu.runtime.llvm_lock import using_llvm
 from opkiln.backends.cpu.target import Target
 
 _SYMBOL = "routine"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from opkiln.backends.arithmetic.lanes import Lanes
+from opkiln.backends.common.arithmetic.lanes import Lanes
 from opkiln.graph import DType, dtypes
 
 POINTER = ir.PointerType()

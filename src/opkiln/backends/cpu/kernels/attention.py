@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opkiln.backends.arithmetic import functions
-from opkiln.backends.cpu.attention import LaidOutAttention
+from opkiln.backends.common.arithmetic import functions
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, transpose
-from opkiln.backends.cpu.kernels.microkernel import Microkernel, choose_microkernel
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.lowering.attention import LaidOutAttention
+from opkiln.backends.cpu.microkernels.base import Microkernel, choose_microkernel
 from opkiln.graph import dims
 from opkiln.graph.dtypes import float32, int32, int64
 from opkiln.passes.attention import Attention
@@ -28,7 +28,7 @@ _EXPONENT_BITS = 0x7F800000
 
 @dataclass(frozen=True)
 class FusedAttention(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     op: Attention
     per_query: tuple[bool, ...]
     """For each operand of the adjustments, whether it differs from query to query."""
@@ -48,7 +48,7 @@ class FusedAttention(Kernel):
         return (*self.scoring, self.mixing)
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink, block, mixing = SinkEmitter(self.sink, k, args), self.block, self.mixing
+        epilogue, block, mixing = EpilogueEmitter(self.epilogue, k, args), self.block, self.mixing
         queries = Pointer(args.scratch(), float32)
         scores = queries + (args.depth + mixing.lanes) * block
         key_rows = (scores + args.keys * block).to(int64)
@@ -61,18 +61,18 @@ class FusedAttention(Kernel):
             score_columns[query] = (scores + query).address
 
         blocks = ceildiv(args.queries, block)
-        for unit in k.range(*args.share(sink.row_count // args.queries * blocks)):
+        for unit in k.range(*args.share(epilogue.row_count // args.queries * blocks)):
             first = unit % blocks * block
             top, count = unit // blocks * args.queries + first, (args.queries - first).min(block)
-            q, keys, values, *operands = sink.sources(top)
+            q, keys, values, *operands = epilogue.sources(top)
             self._pack_queries(k, args, q, count, queries)
             for key in k.range(args.keys):
                 key_rows[key] = (keys + key * args.key_stride).address
             self._score(k, args, key_rows, queries, scores, count)
             for lane in k.range(0, count, mixing.lanes):
                 span = Span(lane, mixing.lanes, k.mask(count - lane, mixing.lanes))
-                factors.store(lane, self._soften(k, args, scores + lane, operands, span))
-            for left in k.range(0, sink.columns, mixing.width):
+                factors.store(lane, self._softmax(k, args, scores + lane, operands, span))
+            for left in k.range(0, epilogue.columns, mixing.width):
                 tries = k.variable(0)
                 with k.loop() as until:
                     step = args.value_stride * 4
@@ -80,9 +80,9 @@ class FusedAttention(Kernel):
                     tries.value += 1
                     until(self._is_finite(k, mixed, count * mixing.width) | (tries.value > 1))
                     self._normalize(k, args, scores, factors, count)
-                for index, row in sink.rows(top, top + count):
+                for index, row in epilogue.rows(top, top + count):
                     line, factor = mixed + ((index - top) * mixing.width - left), factors[index - top]
-                    for span in sink.spans(left, (left + mixing.width).min(sink.columns)):
+                    for span in epilogue.spans(left, (left + mixing.width).min(epilogue.columns)):
                         row.store(span, line.load(span.index, span.lanes) * factor)
 
     def _is_finite(self, k: Emitter, sums: Pointer, length: Reg) -> Reg:
@@ -127,7 +127,7 @@ class FusedAttention(Kernel):
                     sums_step=step,
                 )
 
-    def _soften(
+    def _softmax(
         self, k: Emitter, args: Arguments, scores: Pointer, operands: list[Pointer], span: Span
     ) -> Reg:
         """Turns one vector of queries' scores into unnormalised weights, and returns the factor they lack."""
@@ -183,7 +183,7 @@ def launch_attention(
     )
     per_query = tuple(x.strides[-1] != 0 for x in spread)
     kernel = FusedAttention(
-        bound.sink, op.attention, per_query, (choose_microkernel(target, float32, lanes), wide), mixing
+        bound.epilogue, op.attention, per_query, (choose_microkernel(target, float32, lanes), wide), mixing
     )
     (count, depth), units = keys.shape[-2:], dims.product(shape[:-2]) * dims.ceildiv(shape[-2], wide.width)
     return bound.launch(

@@ -11,16 +11,16 @@ from functools import partial, reduce
 
 import numpy as np
 
-from opkiln.backends.arithmetic import functions
-from opkiln.backends.cpu.channelwise import Channelwise
+from opkiln.backends.common.arithmetic import functions
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.microkernel import multiply_add
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.windows import Line, is_within, window_arguments
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.cpu.lowering.channelwise import Channelwise
+from opkiln.backends.cpu.microkernels.base import multiply_add
 from opkiln.graph import DType, dims, dtypes
 from opkiln.ops.linear import product_type
 from opkiln.ops.reduction import identity
@@ -28,7 +28,7 @@ from opkiln.ops.reduction import identity
 
 @dataclass(frozen=True)
 class Depthwise(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     function: str
     dtype: DType
     sum_type: DType
@@ -52,24 +52,26 @@ class Depthwise(Kernel):
         return columns
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        groups = ceildiv(sink.columns, sink.lanes)
-        first, last = args.share(sink.row_count // args.places[-1] * groups)
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        groups = ceildiv(epilogue.columns, epilogue.lanes)
+        first, last = args.share(epilogue.row_count // args.places[-1] * groups)
         for number in k.range(first // groups, ceildiv(last, groups)):
             line, taps = Line(k, args, self.dtype, number), itertools.product(*map(range, self.size[:-1]))
             rows = [
                 Pointer(exists.select(row.address, args.padding), self.dtype)
                 for row, exists in map(line.image_row, taps)
             ]
-            left = (first - number * groups).max(0) * sink.lanes
-            for span in sink.spans(left, ((last - number * groups) * sink.lanes).min(sink.columns)):
-                self._slide(k, args, sink, rows, number * args.places[-1], span)
+            left = (first - number * groups).max(0) * epilogue.lanes
+            for span in epilogue.spans(
+                left, ((last - number * groups) * epilogue.lanes).min(epilogue.columns)
+            ):
+                self._slide(k, args, epilogue, rows, number * args.places[-1], span)
 
     def _slide(
         self,
         k: Emitter,
         args: Arguments,
-        sink: SinkEmitter,
+        epilogue: EpilogueEmitter,
         rows: list[Pointer],
         first_result: Reg,
         span: Span,
@@ -78,8 +80,12 @@ class Depthwise(Kernel):
         if self.function == "conv":
             filters = Pointer(args.filters[0], self.sum_type)
             count = -(-len(rows) // self.word) * self.size[-1]
-            weights = [(filters + tap * sink.columns)[span] for tap in range(count)]
-        columns, known, combine = self._columns(), sink.column(span), partial(functions.apply, self.function)
+            weights = [(filters + tap * epilogue.columns)[span] for tap in range(count)]
+        columns, known, combine = (
+            self._columns(),
+            epilogue.column(span),
+            partial(functions.apply, self.function),
+        )
         nothing = k.constant(
             identity("max" if self.function == "max" else "add", self.sum_type), self.sum_type, span.lanes
         )
@@ -101,7 +107,7 @@ class Depthwise(Kernel):
             for variable, total in zip(unfinished, sums, strict=False):
                 variable.value = total
             with k.when(step >= len(unfinished), likely=True):
-                sink.row(first_result + step - len(unfinished), known).store(span, sums[-1])
+                epilogue.row(first_result + step - len(unfinished), known).store(span, sums[-1])
 
     def _into_words(self, cells: list[Reg]) -> list[Reg]:
         """Integer cells from several rows share a lane, so that one instruction multiplies them all."""
@@ -121,7 +127,7 @@ def launch_depthwise(
     sum_type, word = (product_type(filters[0].dtype), filters[0].shape[-1]) if filters else (image.dtype, 1)
     bound = store.bind(lanes=store.target.lanes(sum_type))
     kernel = Depthwise(
-        bound.sink,
+        bound.epilogue,
         op.function,
         image.dtype,
         sum_type,
@@ -130,7 +136,7 @@ def launch_depthwise(
         op.strides[-1],
         op.dilations[-1],
     )
-    groups = dims.ceildiv(bound.columns, bound.sink.lanes)
+    groups = dims.ceildiv(bound.columns, bound.epilogue.lanes)
     units = dims.product(store.result.shape[:-2]) * groups
     cycles = bound.rows * groups * dims.product(op.size)
     return bound.launch(

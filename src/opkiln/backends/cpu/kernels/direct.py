@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
-from opkiln.backends.arithmetic import convert
-from opkiln.backends.contraction import Contraction, Loop, Nest, Role, distance, extents
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.contraction import Contraction, Nest, NestLoop, Role, distance, extents
 from opkiln.backends.cpu.codegen.emitter import Emitter, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.windows import is_within
-from opkiln.backends.cpu.launch import Launch
 from opkiln.graph import DType, dims
 from opkiln.ops.linear import sum_type
 
@@ -30,7 +30,7 @@ class _Position(NamedTuple):
 class Direct(Kernel):
     """Its loops are those of the result, then those summed over."""
 
-    sink: Sink
+    epilogue: Epilogue
     dtypes: tuple[DType, ...]
     round_to: tuple[DType | None, ...]
     slides: tuple[int | None, ...]
@@ -48,12 +48,12 @@ class Direct(Kernel):
         return sum_type(self.dtypes[0])
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        for number, row in sink.my_rows():
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        for number, row in epilogue.my_rows():
             position = _Position([k.constant(0)] * 2, args.edge_starts)
             for loop, index in enumerate(unravel(number, args.lengths[: self.kept - 1])):
                 position = self._moved(args, position, loop, index)
-            for span in sink.spans():
+            for span in epilogue.spans():
                 start = self._moved(args, position, self.kept - 1, span.index)
                 total = self._sum(k, args, start, self.kept, span)
                 row.store(span, total if self.in_lanes < self.kept else total.fold(operator.add))
@@ -106,14 +106,14 @@ class Direct(Kernel):
 def launch_direct(store: Store, op: Contraction, nest: Nest) -> Launch:
     lanes = min(store.target.lanes(term.dtype) for term in store.formula)
 
-    def merit(loop: Loop) -> tuple[float, ...]:
+    def merit(loop: NestLoop) -> tuple[float, ...]:
         """Lanes that are in use, for each load that they cost."""
         strides = [loop.left, loop.right, *nest.along([loop], store.result).strides]
         gathers = sum(stride not in (0, 1) for stride in strides[:2]) + (loop.left == 0 and bool(nest.edges))
         used = min(dims.typical(loop.extent), lanes)
         return used / (1 + lanes / 4 * gathers), loop.role is not Role.SUM, -distance(strides[2])
 
-    single = Loop(Role.BOTH, 1)
+    single = NestLoop(Role.BOTH, 1)
     best = max((*nest.loops, single), key=merit)
     others = sorted((loop for loop in nest.loops if loop is not best), key=lambda loop: -distance(loop.left))
     kept, summed = ([loop for loop in others if (loop.role is Role.SUM) == side] for side in (False, True))
@@ -121,7 +121,7 @@ def launch_direct(store: Store, op: Contraction, nest: Nest) -> Launch:
     loops = kept + summed
     bound = store.viewed(partial(nest.along, kept)).bind(lanes=1 if best.role is Role.SUM else lanes)
     kernel = Direct(
-        bound.sink,
+        bound.epilogue,
         (nest.left.dtype, nest.right.dtype),
         op.round_to,
         tuple(loop.slide.axis if loop.slide else None for loop in loops),

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.kernels.turned import launch_turned
-from opkiln.backends.cpu.launch import Launch
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.transposed import launch_transposed
 from opkiln.graph import dims
 
 _PIECE = 2048
@@ -15,47 +15,47 @@ _STRIDED_PIECE = 64
 """Where columns are strided, a piece is narrow enough for its lines to stay cached from row to row."""
 
 
-def _piece(sink: Sink) -> int:
-    return _STRIDED_PIECE if any(x.column_step is None for x in sink.tensors) else _PIECE
+def _piece(epilogue: Epilogue) -> int:
+    return _STRIDED_PIECE if any(x.column_step is None for x in epilogue.tensors) else _PIECE
 
 
 @dataclass(frozen=True)
 class Elementwise(Kernel):
-    sink: Sink
+    epilogue: Epilogue
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink, piece = SinkEmitter(self.sink, k, args), _piece(self.sink)
-        rows = sink.row_count
-        first, last = args.share(ceildiv(sink.columns, piece) * rows)
+        epilogue, piece = EpilogueEmitter(self.epilogue, k, args), _piece(self.epilogue)
+        rows = epilogue.row_count
+        first, last = args.share(ceildiv(epilogue.columns, piece) * rows)
         for strip in k.range(first // rows, ceildiv(last, rows)):
             start = strip * piece
-            for _, row in sink.rows((first - strip * rows).max(0), (last - strip * rows).min(rows)):
-                for span in sink.spans(start, (start + piece).min(sink.columns)):
+            for _, row in epilogue.rows((first - strip * rows).max(0), (last - strip * rows).min(rows)):
+                for span in epilogue.spans(start, (start + piece).min(epilogue.columns)):
                     row.store(span)
 
 
 def launch_elementwise(store: Store) -> Launch:
-    if turned := launch_turned(store):
-        return turned
+    if transposed := launch_transposed(store):
+        return transposed
     bound = store.bind(columns="merged")
-    piece = _piece(bound.sink)
+    piece = _piece(bound.epilogue)
     lane_by_lane = bound.rows * bound.columns if piece == _STRIDED_PIECE else 0
     return bound.launch(
-        Elementwise(bound.sink), bound.rows * dims.ceildiv(bound.columns, piece), lane_by_lane
+        Elementwise(bound.epilogue), bound.rows * dims.ceildiv(bound.columns, piece), lane_by_lane
     )
 
 
 @dataclass(frozen=True)
 class Iota(Kernel):
-    sink: Sink
+    epilogue: Epilogue
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        row = sink.row(k.constant(0))
-        for span in sink.spans():
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        row = epilogue.row(k.constant(0))
+        for span in epilogue.spans():
             row.store(span, span.index + k.lane_numbers(span.lanes))
 
 
 def launch_iota(store: Store) -> Launch:
     bound = store.bind()
-    return bound.launch(Iota(bound.sink), 1)
+    return bound.launch(Iota(bound.epilogue), 1)

@@ -1,6 +1,6 @@
 """Matmul and convolution: the loops around the microkernel.
 
-    strip   the rows that one call of the microkernel sums, and that the sink then stores while they are hot
+    strip   the rows that one call of the microkernel sums, and that the epilogue then stores while they are hot
     block   the strips that meet one panel before the next panel is read; its rows stay in the L2 cache
 
 The units of work are (matrix, block, panel, strip), in that order. A thread's range of them is therefore
@@ -11,17 +11,17 @@ is fetched from memory by one core only.
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, Index, Routine, Variable, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.kernels.microkernel import Microkernel
-from opkiln.backends.cpu.kernels.sink import BoundSink, Sink, SinkEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import BoundEpilogue, Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.windows import is_within, lines, window_arguments
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.cpu.packed import PackedConv, PackedMatMul
-from opkiln.backends.scheduling.buffers import Strided
-from opkiln.backends.scheduling.dense import CACHE_LINE
+from opkiln.backends.cpu.lowering.packed import PackedConv, PackedMatMul
+from opkiln.backends.cpu.microkernels.base import Microkernel
 from opkiln.graph import Dim, dims, dtypes
+from opkiln.system.memory import CACHE_LINE
 
 STRIP = 24
 """A multiple of every tile height."""
@@ -57,7 +57,7 @@ def _sum(k: Emitter, args: Arguments, micro: Microkernel, strip: _Strip, shift: 
 
 @dataclass(frozen=True)
 class Gemm(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     microkernel: Microkernel
 
     @property
@@ -69,16 +69,16 @@ class Gemm(Kernel):
         return (micro, replace(micro, saves_panel=True), micro.widened) if micro.widened else (micro,)
 
     def fill_table(
-        self, k: Emitter, args: Arguments, sink: SinkEmitter, table: Pointer, first: Reg, last: Reg
+        self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter, table: Pointer, first: Reg, last: Reg
     ) -> None:
         for index in k.range(first, last):
-            table[index - first] = sink.sources(index)[0].address
+            table[index - first] = epilogue.sources(index)[0].address
 
-    def panels_of(self, args: Arguments, sink: SinkEmitter, row: Reg) -> Reg:
-        return sink.sources(row)[1].address
+    def panels_of(self, args: Arguments, epilogue: EpilogueEmitter, row: Reg) -> Reg:
+        return epilogue.sources(row)[1].address
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink, micro = SinkEmitter(self.sink, k, args), self.microkernel
+        epilogue, micro = EpilogueEmitter(self.epilogue, k, args), self.microkernel
         sums = k.local(micro.sum_type, (STRIP + 1) * micro.width)
         table = Pointer(args.scratch(), dtypes.int64)
         panel_bytes = args.taps * args.depth * micro.panel_step
@@ -91,13 +91,13 @@ class Gemm(Kernel):
             top = matrix_top + block % args.blocks * args.block_rows
             bottom = (top + args.block_rows).min(matrix_top + args.matrix_rows)
             with k.when(~tabled.value.equals(block)):
-                self.fill_table(k, args, sink, table, top, bottom)
+                self.fill_table(k, args, epilogue, table, top, bottom)
                 tabled.value = block
 
             group = panel // args.group_panels
             left = group * args.group_columns + panel % args.group_panels * micro.width
             right = (left + micro.width).min((group + 1) * args.group_columns)
-            weights = self.panels_of(args, sink, matrix_top) + panel * panel_bytes
+            weights = self.panels_of(args, epilogue, matrix_top) + panel * panel_bytes
             start = top + (first - pair * strips).max(0) * STRIP
             stop = bottom.min(top + (last - pair * strips) * STRIP)
             # The next panel is fetched bit by bit, so that it has arrived when this one is done.
@@ -115,7 +115,7 @@ class Gemm(Kernel):
                         self._sum_with_saved_panel(k, args, strip_sums, is_first=strip.equals(start))
                     else:
                         _sum(k, args, micro, strip_sums, shift=group * args.group_bytes)
-                for index, span, row in sink.block(strip, end, left, right):
+                for index, span, row in epilogue.block(strip, end, left, right):
                     row.store(span, sums.load((index - strip) * micro.width + span.index - left, span.lanes))
 
     def _sum_with_saved_panel(self, k: Emitter, args: Arguments, strip: _Strip, is_first: Reg) -> None:
@@ -145,7 +145,7 @@ class Convolution(Gemm):
         return "conv"
 
     def fill_table(
-        self, k: Emitter, args: Arguments, sink: SinkEmitter, table: Pointer, first: Reg, last: Reg
+        self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter, table: Pointer, first: Reg, last: Reg
     ) -> None:
         for line, start, begin, end in lines(k, args, self.microkernel.dtype, first, last):
             entry = k.variable((start - first) * args.taps)
@@ -160,7 +160,7 @@ class Convolution(Gemm):
                         )
                     entry.value += 1
 
-    def panels_of(self, args: Arguments, sink: SinkEmitter, row: Reg) -> Reg:
+    def panels_of(self, args: Arguments, epilogue: EpilogueEmitter, row: Reg) -> Reg:
         return args.panels
 
 
@@ -172,7 +172,7 @@ def launch_matmul(store: Store, op: PackedMatMul, a: Strided, panels: Strided) -
     matrices = dims.product(shape[:-2]) if len(panels.shape) > 3 else 1
     matrix_rows = shape[-2] if len(panels.shape) > 3 else bound.rows
     return _launch(
-        Gemm(bound.sink, op.microkernel),
+        Gemm(bound.epilogue, op.microkernel),
         bound,
         matrices,
         matrix_rows,
@@ -187,11 +187,11 @@ def launch_matmul(store: Store, op: PackedMatMul, a: Strided, panels: Strided) -
 def launch_conv(store: Store, op: PackedConv, image: Strided, panels: Strided, padding: Strided) -> Launch:
     """`panels` is `[groups, panels, *taps, depth, width]`; `padding` is a cell outside the image."""
     bound = store.bind(lanes=_lanes(op.microkernel))
-    if (bound.columns // op.groups) % bound.sink.lanes != 0:
-        bound.sink = replace(bound.sink, whole=False)
+    if (bound.columns // op.groups) % bound.epilogue.lanes != 0:
+        bound.epilogue = replace(bound.epilogue, whole=False)
     taps = panels.shape[2:-2]  # fewer than the window's, where a run of cells is read as one
     return _launch(
-        Convolution(bound.sink, op.microkernel),
+        Convolution(bound.epilogue, op.microkernel),
         bound,
         1,
         bound.rows,
@@ -207,13 +207,13 @@ def launch_conv(store: Store, op: PackedConv, image: Strided, panels: Strided, p
 
 
 def _lanes(micro: Microkernel) -> int | None:
-    """The sink's own choice, unless a panel is a single column."""
+    """The epilogue's own choice, unless a panel is a single column."""
     return 1 if micro.width == 1 else None
 
 
 def _launch(
     kernel: Gemm,
-    bound: BoundSink,
+    bound: BoundEpilogue,
     matrices: Dim,
     matrix_rows: Dim,
     taps: Dim,

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
-from opkiln.backends.arithmetic import convert
-from opkiln.backends.contraction import Edge, Loop, extents, merged, run_length
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.contraction import Edge, NestLoop, extents, merged, run_length
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, transpose
-from opkiln.backends.cpu.kernels.microkernel import Microkernel
-from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.cpu.microkernels.base import Microkernel
 from opkiln.graph import DType, dims
 from opkiln.graph.dtypes import bfloat16, int32, int64, uint16, uint32, uint64
 
@@ -53,7 +53,7 @@ def describe(
     round_to: DType | None,
     which: str,
     edges: Sequence[Edge],
-    loops: tuple[list[Loop], list[Loop], list[Loop]],
+    loops: tuple[list[NestLoop], list[NestLoop], list[NestLoop]],
     prefers_depth: bool,
 ) -> tuple[Operand, dict[str, Any]]:
     """The "left" or "right" operand of a nest, with its arguments. `loops` are the batch, side and depth."""

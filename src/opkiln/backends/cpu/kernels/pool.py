@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 
 from opkiln import ops
-from opkiln.backends.arithmetic import functions
+from opkiln.backends.common.arithmetic import functions
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.windows import lines, window_arguments
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import DType, dims
 from opkiln.ops.reduction import identity
 
 
 @dataclass(frozen=True)
 class Pool(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     dtype: DType
     function: str
 
@@ -25,14 +25,14 @@ class Pool(Kernel):
         return f"pool {self.function}"
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
         start, dilation = identity(self.function, self.dtype), args.dilations[-1]
-        for line, first, begin, end in lines(k, args, self.dtype, *args.share(sink.row_count)):
-            for index, row in sink.rows(first + begin, first + end):
+        for line, first, begin, end in lines(k, args, self.dtype, *args.share(epilogue.row_count)):
+            for index, row in epilogue.rows(first + begin, first + end):
                 corner = (index - first) * args.strides[-1] - args.before[-1]
                 inside = corner + ceildiv((-corner).max(0), dilation) * dilation
                 beyond = (corner + args.size[-1] * dilation).min(args.space[-1])
-                for span in sink.spans():
+                for span in epilogue.spans():
                     total = k.variable(k.constant(start, self.dtype, span.lanes))
                     for cells, exists in line.image_rows():
                         for at in k.range(inside, exists.select(beyond, inside), dilation):
@@ -43,7 +43,7 @@ class Pool(Kernel):
 
 def launch_pool(store: Store, op: ops.Pool, image: Strided) -> Launch:
     bound = store.bind()
-    cycles = bound.rows * (60 + dims.product(op.size) * 3 * dims.ceildiv(bound.columns, bound.sink.lanes))
+    cycles = bound.rows * (60 + dims.product(op.size) * 3 * dims.ceildiv(bound.columns, bound.epilogue.lanes))
     return bound.launch(
-        Pool(bound.sink, image.dtype, op.function), bound.rows, cycles, **window_arguments(op, image)
+        Pool(bound.epilogue, image.dtype, op.function), bound.rows, cycles, **window_arguments(op, image)
     )

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from opkiln import ops
-from opkiln.backends.arithmetic import functions
+from opkiln.backends.common.arithmetic import functions
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Reg, Span
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.rows import combine_along
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import DType, dims
 from opkiln.ops.reduction import identity
 
@@ -23,7 +23,7 @@ _VECTORS = 4
 class ReduceRows(Kernel):
     """Each result comes from consecutive elements."""
 
-    sink: Sink
+    epilogue: Epilogue
     dtype: DType
     function: str
 
@@ -35,9 +35,9 @@ class ReduceRows(Kernel):
         return functions.apply(self.function, a, b)
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink, lanes = SinkEmitter(self.sink, k, args), k.target.lanes(self.dtype)
+        epilogue, lanes = EpilogueEmitter(self.epilogue, k, args), k.target.lanes(self.dtype)
         start = k.constant(identity(self.function, self.dtype), self.dtype)
-        for _, row in sink.my_rows():
+        for _, row in epilogue.my_rows():
             total = k.variable(start)
             for first in k.range(0, args.length, _BLOCK * lanes):
                 count, x = (args.length - first).min(_BLOCK * lanes), row.sources[0] + first
@@ -52,14 +52,14 @@ class ReduceColumns(ReduceRows):
     """Each result comes from elements `stride` apart, so neighbouring results share vectors."""
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        lanes, width = sink.lanes, sink.lanes * _VECTORS
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        lanes, width = epilogue.lanes, epilogue.lanes * _VECTORS
         start = k.constant(identity(self.function, self.dtype), self.dtype, lanes)
-        totals, pieces = k.local(self.dtype, width), ceildiv(sink.columns, width)
-        for unit in k.range(*args.share(sink.row_count * pieces)):
-            row, left = sink.row(unit // pieces), unit % pieces * width
+        totals, pieces = k.local(self.dtype, width), ceildiv(epilogue.columns, width)
+        for unit in k.range(*args.share(epilogue.row_count * pieces)):
+            row, left = epilogue.row(unit // pieces), unit % pieces * width
             spans = [
-                Span(left + i * lanes, lanes, k.mask((sink.columns - left - i * lanes).max(0), lanes))
+                Span(left + i * lanes, lanes, k.mask((epilogue.columns - left - i * lanes).max(0), lanes))
                 for i in range(_VECTORS)
             ]
             for i in range(_VECTORS):
@@ -71,7 +71,7 @@ class ReduceColumns(ReduceRows):
                         part.value = self.combine(part.value, row.read(0, span, step * args.stride))
                 for i, part in enumerate(parts):
                     totals.store(i * lanes, self.combine(totals.load(i * lanes, lanes), part.value))
-            for span in sink.spans(left, (left + width).min(sink.columns)):
+            for span in epilogue.spans(left, (left + width).min(epilogue.columns)):
                 row.store(span, totals.load(span.index - left, lanes))
 
 
@@ -79,25 +79,29 @@ def launch_reduce(store: Store, function: str, x: Strided, length: dims.Dim, str
     """`x` has the result's shape and points at the first of the elements that make each result."""
     if stride == 1:
         bound = store.bind([x], columns="single")
-        kernel = ReduceRows(bound.sink, x.dtype, function)
+        kernel = ReduceRows(bound.epilogue, x.dtype, function)
         return bound.launch(kernel, bound.rows, bound.rows * (length // 8 + 30), length=length)
     widest = max((term.dtype for term in store.formula), key=lambda dtype: dtype.itemsize)
     bound = store.bind([x], store.target.lanes(widest), "merged")
-    units = bound.rows * dims.ceildiv(bound.columns, bound.sink.lanes * _VECTORS)
+    units = bound.rows * dims.ceildiv(bound.columns, bound.epilogue.lanes * _VECTORS)
     return bound.launch(
-        ReduceColumns(bound.sink, x.dtype, function), units, units * length * 6, length=length, stride=stride
+        ReduceColumns(bound.epilogue, x.dtype, function),
+        units,
+        units * length * 6,
+        length=length,
+        stride=stride,
     )
 
 
 @dataclass(frozen=True)
 class ArgReduce(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     dtype: DType
     function: str
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        for _, row in sink.my_rows():
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        for _, row in epilogue.my_rows():
             (x,) = row.sources
             best, place = k.variable(x[0]), k.variable(0)
             for index in k.range(1, args.length):
@@ -110,7 +114,7 @@ class ArgReduce(Kernel):
 
 def launch_arg_reduce(store: Store, op: ops.ArgReduce, x: Strided) -> Launch:
     bound = store.bind([replace(x, shape=x.shape[:-1], strides=x.strides[:-1])], columns="single")
-    kernel = ArgReduce(bound.sink, x.dtype, op.function)
+    kernel = ArgReduce(bound.epilogue, x.dtype, op.function)
     return bound.launch(
         kernel, bound.rows, 2 * bound.rows * x.shape[-1], length=x.shape[-1], stride=x.strides[-1]
     )
@@ -118,15 +122,15 @@ def launch_arg_reduce(store: Store, op: ops.ArgReduce, x: Strided) -> Launch:
 
 @dataclass(frozen=True)
 class Accumulate(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     dtype: DType
     function: str
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        for _, row in sink.my_rows():
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        for _, row in epilogue.my_rows():
             total = k.variable(k.constant(identity(self.function, self.dtype), self.dtype))
-            for span in sink.spans():
+            for span in epilogue.spans():
                 total.value = functions.apply(
                     self.function, total.value, row.sources[0][span.index * args.stride]
                 )
@@ -135,4 +139,4 @@ class Accumulate(Kernel):
 
 def launch_accumulate(store: Store, op: ops.Accumulate, x: Strided) -> Launch:
     bound = store.bind([x], lanes=1)
-    return bound.launch(Accumulate(bound.sink, x.dtype, op.function), bound.rows, stride=x.strides[-1])
+    return bound.launch(Accumulate(bound.epilogue, x.dtype, op.function), bound.rows, stride=x.strides[-1])

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.arithmetic import functions
+from opkiln.backends.common.arithmetic import functions
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.scheduling.buffers import Strided
-from opkiln.backends.scheduling.dense import CACHE_LINE
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.graph import DType, dtypes
+from opkiln.system.memory import CACHE_LINE
 
 _CHAINS = 4
 """Independent running results, enough to hide the latency of an addition."""
@@ -44,23 +44,25 @@ def combine_along(
 
 @dataclass(frozen=True)
 class Softmax(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     dtype: DType
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        zero = k.constant(0, self.dtype, sink.lanes)
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        zero = k.constant(0, self.dtype, epilogue.lanes)
         powers = Pointer(args.scratch(), self.dtype)
-        for _, row in sink.my_rows():
+        for _, row in epilogue.my_rows():
             (x,) = row.sources
-            top = combine_along(k, sink.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.sink.whole)
+            top = combine_along(
+                k, epilogue.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.epilogue.whole
+            )
             running = k.variable(zero)
-            for span in sink.spans():
+            for span in epilogue.spans():
                 power = functions.exp_of_nonpositive(x[span] - top)
                 powers.store(span.index, power)
                 running.value += span.or_else(power, 0)
             factor = 1 / running.value.fold(operator.add)
-            for span in sink.spans():
+            for span in epilogue.spans():
                 row.store(span, powers[span] * factor)
 
 
@@ -68,23 +70,25 @@ class Softmax(Kernel):
 class LogSoftmax(Kernel):
     """The largest term, 1, stays out of the sum, so that a dominant class keeps its small loss."""
 
-    sink: Sink
+    epilogue: Epilogue
     dtype: DType
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        zero = k.constant(0, self.dtype, sink.lanes)
-        for _, row in sink.my_rows():
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        zero = k.constant(0, self.dtype, epilogue.lanes)
+        for _, row in epilogue.my_rows():
             (x,) = row.sources
-            top = combine_along(k, sink.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.sink.whole)
+            top = combine_along(
+                k, epilogue.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.epilogue.whole
+            )
             others, ties = k.variable(zero), k.variable(zero)
-            for span in sink.spans():
+            for span in epilogue.spans():
                 shifted = span.or_else(x[span] - top, -np.inf)
                 others.value += shifted.equals(0).select(0, functions.exp_of_nonpositive(shifted))
                 ties.value += shifted.equals(0).to(self.dtype)
             rest = others.value.fold(operator.add) + (ties.value.fold(operator.add) - 1)
             logarithm = functions.apply("log1p", rest)
-            for span in sink.spans():
+            for span in epilogue.spans():
                 row.store(span, x[span] - top - logarithm)
 
 
@@ -92,7 +96,7 @@ def launch_softmax(store: Store, op: ops.Softmax, x: Strided) -> Launch:
     bound = store.bind([x])
     scratch = bound.columns * x.dtype.itemsize + CACHE_LINE
     return bound.launch(
-        (LogSoftmax if op.log else Softmax)(bound.sink, x.dtype),
+        (LogSoftmax if op.log else Softmax)(bound.epilogue, x.dtype),
         bound.rows,
         bound.rows * (bound.columns + 60),
         scratch,
@@ -103,17 +107,19 @@ def launch_softmax(store: Store, op: ops.Softmax, x: Strided) -> Launch:
 class Normalize(Kernel):
     """The variance is taken around the mean, in a second pass: E[x^2] - E[x]^2 would cancel."""
 
-    sink: Sink
+    epilogue: Epilogue
     dtype: DType
     center: bool
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink = SinkEmitter(self.sink, k, args)
-        zero = k.constant(0, self.dtype, sink.lanes)
-        count = sink.columns.to(self.dtype)
+        epilogue = EpilogueEmitter(self.epilogue, k, args)
+        zero = k.constant(0, self.dtype, epilogue.lanes)
+        count = epilogue.columns.to(self.dtype)
 
         def average(element: Callable[[Span], Reg]) -> Reg:
-            return combine_along(k, sink.columns, zero, operator.add, element, self.sink.whole) / count
+            return (
+                combine_along(k, epilogue.columns, zero, operator.add, element, self.epilogue.whole) / count
+            )
 
         def normalize(x: Pointer) -> Callable[[Span], Reg]:
             # Summing differences from the first element keeps the mean exact when it dwarfs the spread.
@@ -127,14 +133,14 @@ class Normalize(Kernel):
             scale = 1 / (variance + args.epsilon.bits_as(dtypes.float64).to(self.dtype)).intrinsic("sqrt")
             return lambda span: deviation(span) * scale
 
-        for _, row in sink.my_rows():
+        for _, row in epilogue.my_rows():
             normalized = normalize(*row.sources)
-            for span in sink.spans():
+            for span in epilogue.spans():
                 row.store(span, normalized(span))
 
 
 def launch_normalize(store: Store, op: ops.Normalize, x: Strided) -> Launch:
     bound = store.bind([x])
-    kernel = Normalize(bound.sink, x.dtype, op.center)
+    kernel = Normalize(bound.epilogue, x.dtype, op.center)
     epsilon_bits = int(np.float64(op.epsilon).view(np.int64))
     return bound.launch(kernel, bound.rows, bound.rows * (bound.columns // 4 + 80), epsilon=epsilon_bits)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from opkiln import ops
-from opkiln.backends.arithmetic import convert, functions
+from opkiln.backends.common.arithmetic import convert, functions
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.scheduling.buffers import Strided
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.graph import DType, dims, dtypes
 from opkiln.ops.indexing import OUT_OF_RANGE
 

@@ -8,18 +8,26 @@ product the result is dense along: channels for a channels-last image, places fo
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opkiln.backends.contraction import Contraction, Loop, Nest, Role, distance, extents, summed_loops
+from opkiln.backends.common.contraction import (
+    Contraction,
+    Nest,
+    NestLoop,
+    Role,
+    distance,
+    extents,
+    summed_loops,
+)
+from opkiln.backends.common.scheduling.buffers import coalesce
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.microkernel import Microkernel, choose_microkernel
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.packing import MAX_LENGTH, Operand, Packer, Stretch, describe
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
-from opkiln.backends.cpu.launch import Launch
+from opkiln.backends.cpu.microkernels.base import Microkernel, choose_microkernel
 from opkiln.backends.cpu.target import Target
-from opkiln.backends.scheduling.buffers import coalesce
-from opkiln.backends.scheduling.dense import CACHE_LINE
 from opkiln.graph import Dim, dims, dtypes
+from opkiln.system.memory import CACHE_LINE
 
 _ROWS, _COLUMNS, _WORDS = 264, 256, 256
 """The most in a tile. Larger ones would leave the L2 cache, and smaller ones spend more on packing."""
@@ -27,7 +35,7 @@ _ROWS, _COLUMNS, _WORDS = 264, 256, 256
 
 @dataclass(frozen=True)
 class Tiled(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     microkernel: Microkernel
     rows: Operand
     columns: Operand
@@ -40,7 +48,7 @@ class Tiled(Kernel):
         return (self.microkernel,)
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink, micro = SinkEmitter(self.sink, k, args), self.microkernel
+        epilogue, micro = EpilogueEmitter(self.epilogue, k, args), self.microkernel
         size = micro.sum_type.itemsize
         left = Pointer(args.scratch(), micro.sum_type)
         right, sums = left + args.right_place, left + args.sums_place
@@ -87,26 +95,26 @@ class Tiled(Kernel):
                         panel_step=step,
                         sums_step=step,
                     )
-            self._store(k, args, sink, matrix, sides[0], sides[1], sums)
+            self._store(k, args, epilogue, matrix, sides[0], sides[1], sums)
 
     def _store(
         self,
         k: Emitter,
         args: Arguments,
-        sink: SinkEmitter,
+        epilogue: EpilogueEmitter,
         matrix: Reg,
         rows: Stretch,
         columns: Stretch,
         sums: Pointer,
     ) -> None:
-        """The sink's rows are (matrix, run, row), as a tile may cross several runs of the result."""
-        length, stop = sink.columns, columns.first + columns.count
+        """The epilogue's rows are (matrix, run, row), as a tile may cross several runs of the result."""
+        length, stop = epilogue.columns, columns.first + columns.count
         for run in k.range(columns.first // length, ceildiv(stop, length)):
             start = run * length
             top = (matrix * (args.all_columns // length) + run) * args.all_rows + rows.first
-            for index, row in sink.rows(top, top + rows.count):
+            for index, row in epilogue.rows(top, top + rows.count):
                 line = sums + ((index - top) * args.right_pitch + start - columns.first)
-                for span in sink.spans((columns.first - start).max(0), (stop - start).min(length)):
+                for span in epilogue.spans((columns.first - start).max(0), (stop - start).min(length)):
                     row.store(span, line[Span(span.index, span.lanes)])
 
 
@@ -116,7 +124,7 @@ def _stretch(first: Reg, most: Reg, total: Reg, multiple: int) -> Stretch:
 
 
 def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
-    def in_result(loop: Loop) -> float:
+    def in_result(loop: NestLoop) -> float:
         return distance(nest.along([loop], store.result).strides[0])
 
     sides = {"left": nest.of(Role.LEFT), "right": nest.of(Role.RIGHT)}
@@ -154,7 +162,7 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
     sums_place = right_place + tile_words * right_pitch
     vectors = matrices * all_rows * dims.ceildiv(all_columns, micro.lanes)
     return bound.launch(
-        Tiled(replace(bound.sink, whole=False), micro, *operands),
+        Tiled(replace(bound.epilogue, whole=False), micro, *operands),
         matrices * dims.product(tiles),
         cycles=vectors * all_depth,
         scratch=(sums_place + (tile_rows + 1) * right_pitch) * micro.sum_type.itemsize,
@@ -190,7 +198,9 @@ def _microkernel(target: Target, op: Contraction, nest: Nest, columns: Dim) -> M
     return replace(choose_microkernel(target, factor, columns), accumulates=True)
 
 
-def _by_runs(store: Store, nest: Nest, batch: list[Loop], rows: list[Loop], columns: list[Loop]) -> Store:
+def _by_runs(
+    store: Store, nest: Nest, batch: list[NestLoop], rows: list[NestLoop], columns: list[NestLoop]
+) -> Store:
     """The store with axes (*batch, *runs, *rows, run): a run is columns that all tensors walk as one."""
     tensors = [*store.operands, store.result]
     lengths, strides = coalesce(extents(columns), [nest.along(columns, x).strides for x in tensors])

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opkiln import ops
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, Index, ceildiv, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import DType, dtypes
 
 

@@ -13,18 +13,18 @@ from functools import reduce
 
 import numpy as np
 
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.kernels.microkernel import Microkernel
-from opkiln.backends.cpu.kernels.sink import Sink, SinkEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.windows import window_arguments
-from opkiln.backends.cpu.launch import Launch
-from opkiln.backends.cpu.winograd import WinogradConv, matrices
-from opkiln.backends.scheduling.buffers import Strided
-from opkiln.backends.scheduling.dense import CACHE_LINE
+from opkiln.backends.cpu.lowering.winograd import WinogradConv, matrices
+from opkiln.backends.cpu.microkernels.base import Microkernel
 from opkiln.graph import dims
 from opkiln.graph.dtypes import bool_, float32, int32, int64
+from opkiln.system.memory import CACHE_LINE
 
 _BLOCK_TILES = 25
 """Enough to use a panel several times; few enough that a block's points fit the L2 cache."""
@@ -63,7 +63,7 @@ def _transform(matrix: np.ndarray, square: list[Reg]) -> list[Reg]:
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    sink: Sink
+    epilogue: Epilogue
     microkernel: Microkernel
     tile: int
     ragged: bool
@@ -77,7 +77,7 @@ class Winograd(Kernel):
         return (self.microkernel,)
 
     def emit(self, k: Emitter, args: Arguments) -> None:
-        sink, micro = SinkEmitter(self.sink, k, args), self.microkernel
+        epilogue, micro = EpilogueEmitter(self.epilogue, k, args), self.microkernel
         table = Pointer(args.scratch() + 4 * self.points * (args.spread_step + args.sums_step), int64)
         spread = Pointer(args.scratch(), float32)
         sums = spread + self.points * args.spread_step
@@ -112,7 +112,7 @@ class Winograd(Kernel):
                         self._convolve(k, args, first + i, panel, results)
                     else:
                         self._transform_back(k, args, sums + i * micro.width, results)
-                self._store(k, args, sink, first + i, results, panel * micro.width)
+                self._store(k, args, epilogue, first + i, results, panel * micro.width)
 
     def _cells(self, k: Emitter, args: Arguments, tile: Reg) -> Pointer:
         """The addresses of the image's cells that a tile reads, row by row."""
@@ -172,14 +172,14 @@ class Winograd(Kernel):
                 results.store(cell * micro.width + column, value)
 
     def _store(
-        self, k: Emitter, args: Arguments, sink: SinkEmitter, tile: Reg, results: Pointer, left: Reg
+        self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter, tile: Reg, results: Pointer, left: Reg
     ) -> None:
         micro, size = self.microkernel, self.tile
         (batch, y, x), (_, height, width) = unravel(tile, args.tiles), args.places
         for i in k.range((height - y * size).min(size)):
             start = (batch * height + y * size + i) * width + x * size
-            stop, right = start + (width - x * size).min(size), (left + micro.width).min(sink.columns)
-            for index, span, row in sink.block(start, stop, left, right):
+            stop, right = start + (width - x * size).min(size), (left + micro.width).min(epilogue.columns)
+            for index, span, row in epilogue.block(start, stop, left, right):
                 row.store(
                     span,
                     results.load((i * size + index - start) * micro.width + span.index - left, span.lanes),
@@ -199,7 +199,7 @@ def launch_winograd(
     blocks = dims.ceildiv(count, block_tiles)
     spread_step, sums_step = block_tiles * padded_channels + _SKEW, block_tiles * micro.width + _SKEW
     return bound.launch(
-        Winograd(bound.sink, micro, op.tile, ragged=padded_channels != channels),
+        Winograd(bound.epilogue, micro, op.tile, ragged=padded_channels != channels),
         blocks * panel_count,
         cycles=count * points * channels * panel_count * micro.vectors,
         scratch=4 * points * (spread_step + sums_step) + 8 * block_tiles,

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opkiln.backends.arithmetic import convert
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.scheduling.buffers import Strided
+from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.attention_blocks import choose_blocks
 from opkiln.backends.gpu.kernels.dots import dot
@@ -16,8 +18,6 @@ from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.legalize import StoredAttention
 from opkiln.backends.gpu.source import Block, Source
 from opkiln.backends.gpu.tiles import Axis, Tile, starts, stretch_of
-from opkiln.backends.scheduling.buffers import Strided
-from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import DType, dims, dtypes
 from opkiln.graph.dtypes import float32
 

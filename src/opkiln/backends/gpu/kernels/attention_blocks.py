@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.dots import LEAST_SIDE, factor_types, least_depth
 from opkiln.backends.gpu.tiles import block_length
-from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import DType
 
 _QUERIES, _KEYS, _WIDEST_HEAD = 64, 64, 128

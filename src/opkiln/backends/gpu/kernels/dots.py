@@ -1,6 +1,6 @@
 """Products of blocks on the tensor cores, in the narrowest type that holds both operands exactly."""
 
-from opkiln.backends.arithmetic import convert
+from opkiln.backends.common.arithmetic import convert
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.source import Block
 from opkiln.backends.gpu.tiles import TRITON_FLOATS

@@ -1,12 +1,12 @@
 """Kernels that are nothing but a formula: fused arithmetic, gathers, and copies between layouts."""
 
-from opkiln.backends.contraction import distance
+from opkiln.backends.common.contraction import distance
+from opkiln.backends.common.scheduling.steps import WriteDims
+from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.source import Source
 from opkiln.backends.gpu.tiles import Tile, block_length, stretch_of
-from opkiln.backends.scheduling.steps import WriteDims
-from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import dims, dtypes
 
 _LINE, _SQUARE = 1024, 32

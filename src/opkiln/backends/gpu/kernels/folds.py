@@ -11,14 +11,22 @@ from functools import partial
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.arithmetic import convert, functions
-from opkiln.backends.contraction import Contraction, Loop, Nest, Role, distance, extents, summed_loops
+from opkiln.backends.common.arithmetic import convert, functions
+from opkiln.backends.common.contraction import (
+    Contraction,
+    Nest,
+    NestLoop,
+    Role,
+    distance,
+    extents,
+    summed_loops,
+)
+from opkiln.backends.common.scheduling.buffers import Buffer, Strided
+from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.source import Block, Source
 from opkiln.backends.gpu.tiles import Axis, Tile, all_of, block_length, starts, stretch_of
-from opkiln.backends.scheduling.buffers import Buffer, Strided
-from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import Dim, DType, Shape, TensorType, dims, dtypes
 from opkiln.ops.linear import sum_type
 from opkiln.ops.reduction import identity
@@ -166,7 +174,7 @@ def _launch_plain(
     return launch_fold("reduce", chip, store, function, dtype, x.shape[rank:], term, nearest >= rank, may_cut)
 
 
-def read_operand(tile: Tile, nest: Nest, loops: Sequence[Loop], side: str, outside: float = 0) -> Block:
+def read_operand(tile: Tile, nest: Nest, loops: Sequence[NestLoop], side: str, outside: float = 0) -> Block:
     """The nest's "left" or "right" operand, in a tile whose axes count through these loops."""
     s, tests = tile.source, []
     for number, edge in enumerate(nest.edges if side == "left" else ()):

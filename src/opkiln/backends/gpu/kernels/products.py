@@ -3,14 +3,14 @@
 from functools import partial
 
 from opkiln import ops
-from opkiln.backends.contraction import Contraction, Nest, Role, distance, extents, summed_loops
+from opkiln.backends.common.contraction import Contraction, Nest, Role, distance, extents, summed_loops
+from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.dots import LEAST_SIDE, dot, factor_types, least_depth
 from opkiln.backends.gpu.kernels.folds import Parts, Totals, launch_nest, read_operand
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.source import Block, Source
 from opkiln.backends.gpu.tiles import Axis, Tile, block_length, narrow, stretch_of
-from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import Dim, DType, dims
 from opkiln.ops.linear import sum_type
 

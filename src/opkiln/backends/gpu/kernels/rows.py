@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from opkiln import ops
-from opkiln.backends.arithmetic import convert, functions
+from opkiln.backends.common.arithmetic import convert, functions
+from opkiln.backends.common.scheduling.buffers import Strided
+from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.folds import fold, last_lane
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.source import Block, Source
 from opkiln.backends.gpu.tiles import Axis, Tile, block_length, starts, stretch_of
-from opkiln.backends.scheduling.buffers import Strided
-from opkiln.backends.scheduling.stores import FormulaStore
 from opkiln.graph import dims, dtypes
 from opkiln.ops.reduction import identity
 

@@ -1,12 +1,12 @@
 """Combines rows of updates into the rows of a tensor that indices name."""
 
 from opkiln import ops
-from opkiln.backends.arithmetic import convert, functions
+from opkiln.backends.common.arithmetic import convert, functions
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.source import Source
 from opkiln.backends.gpu.tiles import Axis, Tile, all_of, block_length, stretch_of
-from opkiln.backends.scheduling.buffers import Strided
 from opkiln.graph import dims
 from opkiln.graph.dtypes import float32, float64, int32, int64
 from opkiln.ops.indexing import OUT_OF_RANGE

@@ -85,9 +85,10 @@ def random_uniform_like(
     node: NodeContext,
 ) -> Value:
     noise = _noise(RandomState.random_sample, like.shape, seed, node)
-    result = ops.cast(low + (high - low) * noise, _type_or_that_of(dtype, like))
+    result = ops.rounding_cast(low + (high - low) * noise, _type_or_that_of(dtype, like))
     require_float(result, "a uniform distribution")
-    return ops.where(ops.equal(result, high), low, result)  # rounding can reach the excluded end
+    reaches_end = ops.equal(result, ops.constant(high, result.dtype))  # which is excluded, but rounding can
+    return ops.where(reaches_end, low, result)
 
 
 _without_input("RandomNormal", random_normal_like)

@@ -1,0 +1,124 @@
+"""What every back end offers, and the guard checks that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opkiln.backends.common import costs, tuning
+from opkiln.backends.common.solvers import Convolution, Solver
+from opkiln.graph import Graph, Guard, GuardFailed, Node, dims
+from opkiln.graph.dims import Atom
+from opkiln.graph.evaluate import Evaluator
+from opkiln.host.resident import Resident
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """One kernel or host operator of a plan."""
+
+    kernel: str
+    sources: tuple[str, ...]
+    """The model's nodes whose work it does."""
+    seconds: float
+    """Per run."""
+    flops: int
+    bytes: int
+    """The sizes of its operands and results."""
+    host: bool
+    """Whether it ran in NumPy and not in generated code."""
+
+
+def host_profile(node: Node, seconds: float, number: Evaluator) -> StepProfile:
+    """Of a node that ran in NumPy."""
+    work = number(costs.flops(node)), number(costs.traffic(node))
+    return StepProfile(node.op.name, node.sources, seconds, *work, host=True)
+
+
+class Plan(ABC):
+    """A compiled graph. It serves every call whose guards hold, from any thread."""
+
+    graph: Graph
+
+    @abstractmethod
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        """Results that alias nothing else, or `GuardFailed`."""
+
+    @abstractmethod
+    def profile(self, arguments: Sequence[Any], runs: int) -> list[StepProfile]: ...
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    threads: int = 0
+    """0 for all the CPUs that the process may use."""
+    optimize: bool = True
+    on_compile: Callable[[int, int], None] | None = None
+    solver: str | None = None
+    """Computes every convolution. The caller has made sure that it applies."""
+
+
+class Backend(ABC):
+    """One for each session, whose plans share its constants."""
+
+    solvers: Mapping[str, Solver]
+    """Its ways of computing a convolution."""
+    is_gpu = False
+    """Whether its plans take tensors that are on a GPU. Given any, they leave their results there."""
+    keeps_float32 = True
+    """Whether a 16-bit model is to run in float32 between its operators."""
+
+    def __init__(self, options: BackendOptions) -> None:
+        self.options = options
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Plan: ...
+
+    @abstractmethod
+    def workspace(self, graph: Graph) -> int:
+        """The bytes that a plan for this graph of fixed shapes would need besides operands and results."""
+
+    @property
+    @abstractmethod
+    def processor(self) -> str:
+        """Names all that tuning results depend on."""
+
+    def resident(self, array: np.ndarray) -> np.ndarray | Resident:
+        """The array where plans can use it, and update it, call after call with no copy."""
+        return array
+
+    def guess_solver(self, conv: Convolution) -> Solver:
+        return next(solver for solver in self.solvers.values() if not solver.obstacle(conv))
+
+    def choose_solver(self, conv: Convolution) -> Solver:
+        """The one that was asked for, or the one that was fastest when tuned, or a guess."""
+        if self.options.solver:
+            return self.solvers[self.options.solver]
+        if self.options.optimize:
+            tuned = self.solvers.get(tuning.winner(self.processor, conv.dynamic_key or conv.key))
+            if tuned and not tuned.obstacle(conv) and (tuned.is_exact or not conv.needs_exact):
+                return tuned
+        return self.guess_solver(conv)
+
+
+def bind_inputs(graph: Graph, arguments: Sequence[Any]) -> dict[Atom, int]:
+    """The values that the arguments' shapes give the graph's symbols."""
+    bound: dict[Atom, int] = {}
+    for shape, argument in zip(graph.signature, arguments, strict=True):
+        for dim, length in zip(shape, getattr(argument, "shape", ()), strict=True):
+            symbol = dims.as_symbol(dim)
+            if length != (bound.setdefault(symbol, length) if symbol else dim):
+                raise GuardFailed
+    return bound
+
+
+def place_guards(graph: Graph) -> dict[Node | None, list[Guard]]:
+    """Each guard under the node that binds its last symbol; under None if the inputs bind them all."""
+    binders = {symbol: (index, node) for index, node in enumerate(graph.nodes) for symbol in node.op.binds}
+    placed: dict[Node | None, list[Guard]] = {}
+    for guard in graph.guards:
+        late = [binders[symbol] for symbol in dims.symbols(guard.dim) if symbol in binders]
+        placed.setdefault(max(late, key=lambda entry: entry[0])[1] if late else None, []).append(guard)
+    return placed

@@ -1,0 +1,316 @@
+"""From a legal graph to steps on buffers.
+
+Views cost nothing here: they only change strides. A value is copied when a kernel needs a layout that
+it does not have. Where a value's one reader is a concatenation, a pad or a transpose, it is written
+straight to where that reader wants it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from opkiln import ops
+from opkiln.backends.common import costs
+from opkiln.backends.common.arithmetic import convert, formula
+from opkiln.backends.common.plan import place_guards
+from opkiln.backends.common.scheduling.buffers import Buffer, Storage, Strided, starts_of
+from opkiln.backends.common.scheduling.dense import Dense
+from opkiln.backends.common.scheduling.in_place import overwrite_where_safe
+from opkiln.backends.common.scheduling.steps import (
+    Check,
+    HostCall,
+    KernelStep,
+    LoopEnd,
+    LoopStart,
+    ReadDims,
+    Step,
+    WriteDims,
+)
+from opkiln.backends.common.scheduling.stores import FormulaStore, Tensors, copying, storing
+from opkiln.graph import Dim, Dims, Extent, Graph, Node, Value, dims
+from opkiln.ops.state import Replace
+from opkiln.ops.views import inverse
+from opkiln.passes.fusion import Group, fuse
+
+_WIDE_ROW = 16
+_MAX_OFFSET_TERMS = 32
+
+
+class Kernels(Protocol):
+    """What a back end can launch."""
+
+    def is_anchor(self, node: Node) -> bool:
+        """Whether the node has a kernel of its own, into whose store a formula can be fused."""
+
+    def takes_any_layout(self, anchor: Node | None) -> bool:
+        """Whether its kernel is as fast whichever axis of the result is dense."""
+
+    def launch(self, anchor: Node | None, store: FormulaStore, tensors: Tensors, /) -> Sequence[KernelStep]:
+        """Each is labelled with its kernel's name."""
+
+    def scatter(self, node: Node, result: Strided, indices: Strided, updates: Strided, /) -> KernelStep: ...
+
+    def flops(self, node: Node) -> Dim: ...
+
+
+@dataclass
+class Schedule:
+    inputs: list[Buffer]
+    steps: list[Step]
+    outputs: list[Buffer]
+
+
+def schedule(graph: Graph, kernels: Kernels, fold: Callable[[Value], Any]) -> Schedule:
+    scheduler = _Scheduler(kernels, fold)
+    inputs = [Buffer(x.type, Storage.OBJECT) for x in graph.inputs]
+    scheduler.placed.update((x, buffer.whole) for x, buffer in zip(graph.inputs, inputs, strict=True))
+    scheduler.add_graph(graph)
+    outputs = [scheduler.result(x) for x in graph.outputs]
+    successions = [
+        (inputs[graph.inputs.index(x.inputs[0])], buffer)
+        for x, buffer in zip(graph.outputs, outputs, strict=True)
+        if isinstance(x.op, Replace) and x.inputs[0] in graph.inputs
+    ]
+    overwrite_where_safe(scheduler.steps, successions)
+    return Schedule(inputs, scheduler.steps, outputs)
+
+
+class _Scheduler:
+    def __init__(self, kernels: Kernels, fold: Callable[[Value], Any]) -> None:
+        self.kernels, self.fold = kernels, fold
+        self.steps: list[Step] = []
+        self.placed: dict[Value, Strided] = {}
+        self._readers: dict[Value, list[Node | None]] = defaultdict(list)
+        self._epochs: dict[Node, object] = {}
+        """Nodes with the same entry see the same symbols, and lie in the same graph."""
+        self._reserved: dict[Value, Strided] = {}
+        self._pieces: dict[Node, dict[Value, Strided]] = {}
+        self._in_any_layout: set[Value] = set()
+
+    def strided(self, value: Value) -> Strided:
+        if value not in self.placed:
+            self.placed[value] = self._constant(value)
+        return self.placed[value]
+
+    def with_dense_rows(self, value: Value) -> Strided:
+        x = self.strided(value)
+        return x if x.has_dense_rows else self.dense(value)
+
+    def dense(self, value: Value) -> Strided:
+        if not self.strided(value).is_dense:
+            self.placed[value] = self._copy(self.placed[value], _new(value), value.node)
+        return self.placed[value]
+
+    def result(self, value: Value) -> Buffer:
+        """A buffer that holds just this output. Its kernel writes there directly if it can."""
+        x = self.strided(value)
+        if not convert.moves(value.dtype):
+            return x.buffer
+        # An empty output can have dims that are not yet known where its source is allocated.
+        whole = x.is_dense and x.offset == 0 and dims.product(x.buffer.type.shape) == value.size != 0
+        buffer = (
+            x.buffer
+            if whole and x.buffer.storage == Storage.ARENA
+            else self._copy(x, _new(value), value.node).buffer
+        )
+        buffer.storage, buffer.type = Storage.RESULT, value.type
+        return buffer
+
+    def add_graph(self, graph: Graph) -> None:
+        guards, epoch = place_guards(graph), object()
+        for node in graph.nodes:
+            self._epochs[node] = epoch
+            epoch = object() if node.op.binds else epoch
+            for x in node.inputs:
+                self._readers[x].append(node)
+        for x in graph.outputs:
+            self._readers[x].append(None)
+        self.steps.append(Check(guards.get(None, ())))
+        for item in fuse(graph, formula.supports, self.kernels.is_anchor):
+            if isinstance(item, Group):
+                self._add_group(item)
+            else:
+                self._add_node(item)
+                if item in guards:
+                    self.steps.append(Check(guards[item]))
+
+    def _add_group(self, group: Group) -> None:
+        if self.kernels.takes_any_layout(group.anchor):
+            self._in_any_layout.add(group.result)
+        self.placed[group.result] = result = self._destination(group.result)
+        launches = self.kernels.launch(group.anchor, storing(group, result, self), self)
+        inner = {node.output for node in group.nodes[:-1]}
+        touched = {x: None for node in group.nodes for x in costs.touched(node) if x not in inner}
+        for launch in launches:
+            names = [launch.label if node is group.anchor else node.op.name for node in group.nodes]
+            launch.nodes, launch.label = group.nodes, " + ".join(dict.fromkeys(names))
+            launch.flops = dims.total(map(self.kernels.flops, group.nodes)) // len(launches)
+            launch.bytes = dims.total(x.size * x.dtype.itemsize for x in touched) // len(launches)
+        self.steps += launches
+
+    def _add_node(self, node: Node) -> None:
+        op = node.op
+        if isinstance(op, ops.Loop):
+            self._add_loop(node, op)
+        elif isinstance(op, Extent):
+            self.steps.append(ReadDims(op.symbols, self.dense(node.inputs[0])))
+        elif (result := self._move(node) if _is_native(node) else None) is not None:
+            self.placed[node.output] = result
+        else:
+            buffers = [Buffer(x.type, Storage.OBJECT) for x in node.outputs]
+            self.steps.append(HostCall(node, [self.strided(x) for x in node.inputs], buffers))
+            self.placed.update((x, buffer.whole) for x, buffer in zip(node.outputs, buffers, strict=True))
+
+    def _move(self, node: Node) -> Strided | None:
+        """The result of a node that only moves elements, or None for any other."""
+        match op := node.op:
+            case ops.View():
+                (x,) = node.inputs
+                if _has_long_offset(self.strided(x)):
+                    self.placed[x] = self._copy(self.placed[x], _new(x), x.node)
+                return self.strided(x).view(op) or self.dense(x).view(op)
+            case Replace():
+                return self.strided(node.inputs[1])
+            case Dense():
+                return self.dense(node.inputs[0])
+            case Dims(elements):
+                result = _new(node.output)
+                self.steps.append(WriteDims(elements, result))
+            case ops.Concat() | ops.Pad():
+                result = self._destination(node.output)
+                for x, part in self._parts(node, result):
+                    if self.strided(x) != part:
+                        self._copy(self.strided(x), part, node)
+            case ops.Scatter():
+                result = self._copy(self.strided(node.inputs[0]), _new(node.output), node)
+                launch = self.kernels.scatter(node, result, *map(self.dense, node.inputs[1:]))
+                launch.nodes, launch.label = [node], "scatter"
+                self.steps.append(launch)
+            case _:
+                return None
+        return result
+
+    def _parts(self, node: Node, whole: Strided) -> list[tuple[Value, Strided]]:
+        """The pieces of a concatenation's or a pad's result, each with the input that fills it."""
+
+        def piece(of: Strided, axis: int, start: Dim, size: Dim) -> Strided:
+            starts = tuple(start if i == axis else 0 for i in range(len(of.shape)))
+            return of.window(starts, (*of.shape[:axis], size, *of.shape[axis + 1 :]))
+
+        op = node.op
+        if isinstance(op, ops.Concat):
+            sizes = [x.shape[op.axis] for x in node.inputs]
+            places = zip(node.inputs, starts_of(sizes), sizes, strict=True)
+            return [(x, piece(whole, op.axis, start, size)) for x, start, size in places]
+        assert isinstance(op, ops.Pad)
+        (x, fill), parts = node.inputs, []
+        for axis, (before, size, after) in enumerate(zip(op.before, x.shape, op.after, strict=True)):
+            borders = (0, before), (before + size, after)
+            parts += [(fill, piece(whole, axis, start, amount)) for start, amount in borders if amount != 0]
+            whole = piece(whole, axis, before, size)
+        return [*parts, (x, whole)]
+
+    def _destination(self, value: Value) -> Strided:
+        """Where the value is to be written. That may depend on where its reader's result is, and so on."""
+        chain: list[tuple[Value, Node]] = []
+        last = value
+        while last not in self._reserved and (reader := self._reader_that_places(last)):
+            chain.append((last, reader))
+            last = reader.output
+        if last not in self._reserved:
+            self._reserved[last] = _new(last)
+        for x, reader in reversed(chain):
+            whole = self._reserved[reader.output]
+            if _has_long_offset(whole):
+                self._reserved[x] = _new(x)
+            elif isinstance(reader.op, ops.Transpose):
+                self._reserved[x] = whole.transposed(inverse(reader.op.perm))
+            else:
+                if reader not in self._pieces:  # a concatenation may have thousands
+                    self._pieces[reader] = dict(self._parts(reader, whole))
+                self._reserved[x] = self._pieces[reader][x]
+        return self._reserved[value]
+
+    def _reader_that_places(self, value: Value) -> Node | None:
+        """The node into whose result the value can be written directly."""
+        readers: Sequence[Node | None] = self._readers[value]
+        # Other readers can follow a wide part into a concatenation, as kernels take any stride between rows.
+        if value.rank and dims.at_most(_WIDE_ROW, value.shape[-1]) and None not in readers:
+            readers = [node for node in readers if node and isinstance(node.op, ops.Concat)][:1] or readers
+        reader, *others = readers
+        if (
+            others
+            or reader is None
+            or value.node is None
+            or self._epochs[reader] is not self._epochs[value.node]
+        ):
+            return None
+        if isinstance(reader.op, ops.Transpose):
+            return reader if reader.op.perm[-1] == value.rank - 1 or value in self._in_any_layout else None
+        return reader if isinstance(reader.op, ops.Concat | ops.Pad) and value.rank else None
+
+    def _add_loop(self, node: Node, op: ops.Loop) -> None:
+        number, *carried = op.body.inputs
+        count = len(op.body.inputs)
+        state = [self._copy(self.strided(x), _new(x), node) for x in node.inputs[:count]]
+        passes, *stacked = (_new(x) for x in (node.outputs[0], *node.outputs[count:]))
+        counter = dims.symbol("pass", 0)
+        (symbol,) = dims.symbols(counter)
+        self.steps += [WriteDims((0,), passes), LoopStart(symbol, op.trips, state[0])]
+
+        # Copies made in the body do not exist if it never runs.
+        outside = {x: self.placed.get(x) for x in node.inputs}
+        self.placed.update({number: passes} | dict(zip(carried, state[1:], strict=True)))
+        self.add_graph(op.body)
+        results = [self.strided(x) for x in op.body.outputs]
+        for rows, row in zip(stacked, results[count:], strict=True):
+            self._copy(
+                row, Strided(rows.buffer, rows.shape[1:], rows.strides[1:], counter * rows.strides[0]), node
+            )
+        moves = [(new, old) for new, old in zip(results, state, strict=False) if new != old]
+        overwritten = {old.buffer for _, old in moves}
+        saved = [
+            self._copy(new, Buffer(old.buffer.type).whole, node) if new.buffer in overwritten else new
+            for new, old in moves
+        ]
+        for new, (_, old) in zip(saved, moves, strict=True):
+            self._copy(new, old, node)
+        self.steps += [WriteDims((counter + 1,), passes), LoopEnd()]
+        for x, place in outside.items():
+            self.placed.pop(x, None)
+            if place:
+                self.placed[x] = place
+        self.placed.update(zip(node.outputs, [passes, *state[1:], *stacked], strict=True))
+
+    def _constant(self, value: Value) -> Strided:
+        if isinstance(value.op, ops.Broadcast) and convert.moves(value.dtype):
+            return self.strided(value.inputs[0]).stretched(value.shape)
+        if isinstance(value.op, ops.Transpose) and isinstance(value.inputs[0].op, Dense):  # a chosen layout
+            return self.strided(value.inputs[0]).transposed(value.op.perm)
+        array = self.fold(value)
+        if convert.moves(value.dtype) and not array.flags.c_contiguous:
+            array = self.fold(Node(Dense(), (value,)).output)
+        return Buffer(value.type, Storage.CONSTANT, array=array).whole
+
+    def _copy(self, source: Strided, result: Strided, node: Node | None) -> Strided:
+        for launch in self.kernels.launch(None, copying(source, result), self):
+            launch.nodes, launch.label = [node] if node else [], "copy"
+            launch.bytes = 2 * dims.product(result.shape) * result.dtype.itemsize
+            self.steps.append(launch)
+        return result
+
+
+def _has_long_offset(x: Strided) -> bool:
+    """Each view in a chain can add a term. A copy starts afresh, so that compiling stays linear."""
+    return len(dims.terms(x.offset)) > _MAX_OFFSET_TERMS
+
+
+def _is_native(node: Node) -> bool:
+    types = [x.dtype for x in (*node.inputs, *node.outputs)]
+    combines = isinstance(node.op, ops.Scatter) and node.op.combine != "replace"
+    return all(map(convert.computes if combines else convert.moves, types))
+
+
+def _new(value: Value) -> Strided:
+    return Buffer(value.type, source=value.node.source if value.node else None).whole

@@ -1,0 +1,1 @@
+"""From scheduled steps to bytecode, and the native routines that run it."""

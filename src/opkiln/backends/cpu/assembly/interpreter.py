@@ -1,0 +1,140 @@
+"""The native loop that runs a plan's bytecode.
+
+An instruction is four words: an opcode and three operands, most of them slot numbers. Slots hold every
+number that a plan needs: constants, dims and addresses. The loop returns to Python only at `YIELD`, at
+a kernel's fault, at a dim too large for a slot (see `huge_dims`), and now and then inside a long loop.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from opkiln.backends.cpu.assembly.atomics import Atomic, nanoseconds
+from opkiln.backends.cpu.assembly.work_stealing import Field, Spread
+from opkiln.backends.cpu.codegen.emitter import WORD, Emitter, Routine
+from opkiln.backends.cpu.codegen.kernel import FAULT
+from opkiln.backends.cpu.codegen.values import Pointer, Reg
+from opkiln.graph import dtypes
+
+POOL, TIMES = 2, 3
+"""Slots: the thread pool's address, and that of a table of nanoseconds by instruction, if profiling."""
+RESERVED_SLOTS = 4
+INSTRUCTION = 4
+
+_POLL_NANOSECONDS = 20_000_000
+LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
+
+
+class Opcode(enum.IntEnum):
+    ADD = enum.auto()
+    """a = b + c."""
+    MUL = enum.auto()
+    FLOORDIV = enum.auto()
+    MIN = enum.auto()
+    MAX = enum.auto()
+    LOAD = enum.auto()
+    """a = the word at address b, plus c bytes."""
+    LOAD_BYTE = enum.auto()
+    STORE = enum.auto()
+    JUMP_IF_LESS = enum.auto()
+    """To instruction c, if a < b."""
+    JUMP_IF_EQUAL = enum.auto()
+    REPEAT = enum.auto()
+    """Back to instruction c; by way of Python if it is time to look for Ctrl-C."""
+    CALL = enum.auto()
+    """The kernel at address a, as b tasks, with the list of argument slots at code word c."""
+    YIELD = enum.auto()
+
+
+@dataclass(frozen=True)
+class Interpreter(Routine):
+    """(code, slots, first instruction) -> the instruction at which it stopped."""
+
+    def parameter_count(self) -> int:
+        return 3
+
+    def callees(self) -> tuple[Routine, ...]:
+        return (Spread(),)
+
+    def define(self, k: Emitter) -> None:
+        code, slots = (Pointer(address, dtypes.int64) for address in k.parameters[:2])
+        following, poll_at = k.variable(k.parameters[2]), k.variable(0)
+        with k.loop():
+            here = following.value
+            opcode, a, b, c = ((code + here * INSTRUCTION)[i] for i in range(INSTRUCTION))
+            following.value = here + 1
+            done = k.builder.append_basic_block()
+            switch = k.builder.switch(opcode.ir, done)
+            for case in Opcode:
+                k.builder.position_at_end(k.builder.append_basic_block())
+                switch.add_case(WORD(int(case)), k.builder.block)
+                match case:
+                    case Opcode.LOAD | Opcode.LOAD_BYTE:
+                        dtype = dtypes.int64 if case == Opcode.LOAD else dtypes.uint8
+                        slots[a] = Pointer(slots[b] + c, dtype)[0].to(dtypes.int64)
+                    case Opcode.STORE:
+                        with k.when(_is_limit(slots[a]), likely=False):
+                            k.return_(here)
+                        Pointer(slots[b] + c, dtypes.int64)[0] = slots[a]
+                    case Opcode.JUMP_IF_LESS:
+                        following.value = (slots[a] < slots[b]).select(c, here + 1)
+                    case Opcode.JUMP_IF_EQUAL:
+                        following.value = slots[a].equals(slots[b]).select(c, here + 1)
+                    case Opcode.REPEAT:
+                        now = nanoseconds(k)
+                        poll_at.value = poll_at.value.equals(0).select(now + _POLL_NANOSECONDS, poll_at.value)
+                        with k.when(now > poll_at.value, likely=False):
+                            k.return_(here)
+                        following.value = c
+                    case Opcode.CALL:
+                        _call(k, slots, here, slots[a], slots[b], code + c)
+                    case Opcode.YIELD:
+                        k.return_(here)
+                        continue
+                    case _:
+                        result, is_huge = _arithmetic(k, case, slots[b], slots[c])
+                        with k.when(is_huge, likely=False):
+                            k.return_(here)
+                        slots[a] = result
+                k.builder.branch(done)
+            k.builder.position_at_end(done)
+
+
+def _is_limit(x: Reg) -> Reg:
+    return x.equals(LOWEST) | x.equals(HIGHEST)
+
+
+def _arithmetic(k: Emitter, opcode: Opcode, a: Reg, b: Reg) -> tuple[Reg, Reg]:
+    """The result, and whether it may be wrong because a dim is too large for a slot."""
+    if opcode in (Opcode.MIN, Opcode.MAX):
+        result = a.min(b) if opcode == Opcode.MIN else a.max(b)
+        return result, _is_limit(result)
+    is_huge = _is_limit(a) | _is_limit(b)
+    if opcode == Opcode.FLOORDIV:
+        divisor = (b.equals(0) | is_huge).select(1, b)
+        rounds_up = ~a.remainder(divisor).equals(0) & ((a ^ divisor) < 0)
+        return b.equals(0).select(0, a / divisor - rounds_up.to(dtypes.int64)), is_huge
+    checked = k.builder.sadd_with_overflow if opcode == Opcode.ADD else k.builder.smul_with_overflow
+    pair = checked(a.ir, b.ir)
+    result = a.like(k.builder.extract_value(pair, 0))
+    overflows = Reg(k.builder, k.builder.extract_value(pair, 1), dtypes.bool_)
+    return result, is_huge | overflows | _is_limit(result)
+
+
+def _call(k: Emitter, slots: Pointer, here: Reg, kernel: Reg, tasks: Reg, arguments: Pointer) -> None:
+    times, pool = Pointer(slots[TIMES], dtypes.int64), Pointer(slots[POOL], dtypes.int64)
+    with k.when(times.address > 0, likely=False):
+        times[here] -= nanoseconds(k)
+    alone = k.variable(tasks > 0)
+    with k.when(tasks > 1):
+        # If another call is using the pool, this launch runs on its own thread rather than wait.
+        taken = Atomic(k, pool + Field.TAKEN)
+        with k.when(taken.replace(0, 1)):
+            k.call(Spread(), pool, kernel, slots, arguments, tasks)
+            taken.store(0)
+            alone.value = 0
+    with k.when(alone.value):
+        k.call_address(kernel, slots, arguments, 0, 1, 0)
+    with k.when(times.address > 0, likely=False):
+        times[here] += nanoseconds(k)
+    with k.when(slots[FAULT] > 0, likely=False):
+        k.return_(here)

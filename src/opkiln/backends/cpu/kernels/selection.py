@@ -1,0 +1,140 @@
+"""From a fused group to the launch of its kernel."""
+
+from dataclasses import dataclass, replace
+
+from opkiln import ops
+from opkiln.backends.common import costs
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.contraction import Contraction, nests
+from opkiln.backends.common.scheduling.buffers import Buffer, Strided, coalesce
+from opkiln.backends.common.scheduling.stores import FormulaStore, Tensors
+from opkiln.backends.cpu.kernels import (
+    attention,
+    depthwise,
+    direct,
+    elementwise,
+    gemm,
+    pool,
+    reduce,
+    rows,
+    tiled,
+    winograd,
+)
+from opkiln.backends.cpu.kernels.epilogue import Store
+from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.scatter import launch_scatter
+from opkiln.backends.cpu.lowering.attention import LaidOutAttention
+from opkiln.backends.cpu.lowering.channelwise import Channelwise
+from opkiln.backends.cpu.lowering.packed import PackedConv, PackedMatMul
+from opkiln.backends.cpu.lowering.winograd import WinogradConv
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import Dim, Node, TensorType, Value, dims, dtypes
+from opkiln.system.memory import CACHE_LINE
+
+_ANCHORS = (
+    *(Contraction, PackedMatMul, PackedConv, Channelwise, WinogradConv, LaidOutAttention),
+    *(ops.Pool, ops.Softmax, ops.Normalize, ops.Reduce, ops.ArgReduce, ops.Accumulate, ops.Iota),
+)
+
+
+@dataclass(frozen=True)
+class CpuKernels:
+    target: Target
+    threads: int
+
+    def is_anchor(self, node: Node) -> bool:
+        return isinstance(node.op, _ANCHORS) and all(convert.computes(x.dtype) for x in node.inputs)
+
+    def takes_any_layout(self, anchor: Node | None) -> bool:
+        return anchor is not None and isinstance(anchor.op, Contraction)
+
+    def launch(self, anchor: Node | None, formula: FormulaStore, tensors: Tensors) -> list[Launch]:
+        store = Store(**vars(formula), target=self.target, threads=self.threads)
+        if anchor is None:
+            launches = [elementwise.launch_elementwise(store)]
+        elif isinstance(op := anchor.op, Contraction):
+            left, right = map(tensors.strided, anchor.inputs)
+            launch_nest = direct.launch_direct if op.direct else tiled.launch_tiled
+            launches = [
+                launch_nest(store, op, nest) for nest in nests(op.product, left, right, store.result.shape)
+            ]
+        else:
+            launches = [_launch_anchor(anchor, store, tensors)]
+        for launch in launches:
+            launch.label = launch.kernel.name
+            launch.is_local = isinstance(launch.kernel, elementwise.Elementwise) and store.is_local
+            if launch.scratch is not None:
+                each = (launch.scratch // (2 * CACHE_LINE) + 1) * 2 * CACHE_LINE
+                scratch = Buffer(
+                    TensorType(dtypes.uint8, (self.threads, each)), source=anchor.source if anchor else None
+                )
+                launch.arguments = {**launch.arguments, "scratch_start": scratch.whole, "scratch_bytes": each}
+        return launches
+
+    def scatter(self, node: Node, result: Strided, indices: Strided, updates: Strided) -> Launch:
+        assert isinstance(node.op, ops.Scatter)
+        return launch_scatter(node.op, result, indices, updates, node.source)
+
+    def flops(self, node: Node) -> Dim:
+        return _flops(node)
+
+
+def _flops(node: Node) -> Dim:
+    match op := node.op:
+        case Contraction():
+            return op.flops(*node.inputs)
+        case PackedMatMul():
+            return 2 * node.output.size * node.inputs[0].shape[-1]
+        case PackedConv():
+            return 2 * node.output.size * dims.product(op.size) * (node.inputs[0].shape[-1] // op.groups)
+        case WinogradConv():  # as many as the direct form would take
+            return 18 * node.output.size * node.inputs[0].shape[-1]
+        case LaidOutAttention():
+            count, depth = node.inputs[1].shape[-2:]
+            return 2 * dims.product(node.output.shape[:-1]) * count * (depth + op.columns)
+        case Channelwise():
+            return (1 + (op.function == "conv")) * node.output.size * dims.product(op.size)
+    return costs.flops(node)
+
+
+def _launch_anchor(node: Node, store: Store, tensors: Tensors) -> Launch:
+    match op := node.op:
+        case ops.Iota():
+            return elementwise.launch_iota(store)
+        case PackedMatMul():
+            return gemm.launch_matmul(
+                store, op, tensors.with_dense_rows(node.inputs[0]), tensors.dense(node.inputs[1])
+            )
+        case PackedConv():
+            return gemm.launch_conv(
+                store, op, tensors.with_dense_rows(node.inputs[0]), *map(tensors.dense, node.inputs[1:])
+            )
+        case Channelwise():
+            return depthwise.launch_depthwise(store, op, *map(tensors.dense, node.inputs))
+        case WinogradConv():
+            return winograd.launch_winograd(store, op, *map(tensors.with_dense_rows, node.inputs))
+        case LaidOutAttention():
+            return attention.launch_attention(store, op, *map(tensors.with_dense_rows, node.inputs))
+        case ops.Pool():
+            return pool.launch_pool(store, op, tensors.with_dense_rows(node.inputs[0]))
+        case ops.Softmax():
+            return rows.launch_softmax(store, op, tensors.with_dense_rows(node.inputs[0]))
+        case ops.Normalize():
+            return rows.launch_normalize(store, op, tensors.with_dense_rows(node.inputs[0]))
+        case ops.ArgReduce():
+            return reduce.launch_arg_reduce(store, op, tensors.strided(node.inputs[0]))
+        case ops.Accumulate():
+            return reduce.launch_accumulate(store, op, tensors.strided(node.inputs[0]))
+        case ops.Reduce():
+            return _launch_reduce(store, op, node.inputs[0], tensors)
+    raise AssertionError(op)
+
+
+def _launch_reduce(store: Store, op: ops.Reduce, value: Value, tensors: Tensors) -> Launch:
+    reduced = slice(op.axes[0], op.axes[-1] + 1)
+    x = tensors.strided(value)
+    if len(coalesce(x.shape[reduced], [x.strides[reduced]])[0]) > 1:
+        x = tensors.dense(value)
+    lengths, (steps,) = coalesce(x.shape[reduced], [x.strides[reduced]])
+    firsts = replace(x, shape=store.result.shape).stretched(store.result.shape)
+    return reduce.launch_reduce(store, op.function, firsts, dims.product(lengths), steps[0] if steps else 1)

@@ -1,0 +1,86 @@
+"""A formula whose operands run along one axis while its result runs along another: a transposition.
+
+Vectors are computed in the operands' direction into a small tile, which is transposed in registers.
+"""
+
+from dataclasses import dataclass, replace
+
+from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
+from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
+from opkiln.backends.cpu.codegen.values import transpose
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.graph import dims, dtypes
+
+_PIECE = 128
+_MIN_ELEMENTS = 256
+
+
+@dataclass(frozen=True)
+class Transposed(Kernel):
+    """The epilogue's columns are the operands' direction, and its innermost rows the result's."""
+
+    epilogue: Epilogue
+
+    def emit(self, k: Emitter, args: Arguments) -> None:
+        epilogue, dtype = EpilogueEmitter(self.epilogue, k, args), self.epilogue.dtype
+        lanes, run = epilogue.lanes, args.extents[-1]
+        tile, square = k.local(dtype, lanes * _PIECE), k.local(dtype, lanes * lanes)
+        bands, pieces = ceildiv(run, lanes), ceildiv(epilogue.columns, _PIECE)
+        for unit in k.range(*args.share(epilogue.row_count // run * pieces * bands)):
+            first, piece = unit % bands * lanes, unit // bands
+            top, count = piece // pieces * run + first, (run - first).min(lanes)
+            left = piece % pieces * _PIECE
+            right = (left + _PIECE).min(epilogue.columns)
+            for index, row in epilogue.rows(top, top + count):
+                for span in epilogue.spans(left, right):
+                    tile.store((index - top) * _PIECE + span.index - left, row.compute(span))
+            result, stride = epilogue.row(top).pointers[-1], args.result_stride
+            for column in k.range(left, right, lanes):
+                for i, vector in enumerate(
+                    transpose([tile.load(column - left + i * _PIECE, lanes) for i in range(lanes)])
+                ):
+                    square.store(i * lanes, vector)
+                for whole in k.either(count.equals(lanes)):
+                    mask = None if whole else k.mask(count, lanes)
+                    for line in k.range((right - column).min(lanes)):
+                        result.store((column + line) * stride, square.load(line * lanes, lanes), mask)
+
+
+def launch_transposed(store: Store) -> Launch | None:
+    """None unless the store is a transposition."""
+    result = store.result
+    long = [axis for axis, dim in enumerate(result.shape) if dim != 1]
+    across = next((axis for axis in long if result.strides[axis] == 1), None)
+    if (
+        across is None
+        or result.dtype == dtypes.bool_
+        or store.gathers
+        or dims.at_most(dims.product(result.shape), _MIN_ELEMENTS)
+    ):
+        return None
+    strided = [x for x in store.operands if x.strides[across] not in (0, 1)]
+    along = next((axis for axis in long if strided and strided[0].strides[axis] == 1), None)
+    if along is None or any(x.strides[along] not in (0, 1) for x in store.operands):
+        return None
+
+    # Axes that only continue `along` join it, so that an image's rows are transposed as one long line.
+    joined = [along]
+    for axis in reversed(long[: long.index(along)]):
+        inner = joined[0]
+        if axis == across or any(
+            x.strides[axis] != x.strides[inner] * x.shape[inner] for x in (*store.operands, result)
+        ):
+            break
+        joined.insert(0, axis)
+    kept = [axis for axis in long if axis not in (*joined, across)] + [across]
+    shape = (*(result.shape[axis] for axis in kept), dims.product(result.shape[axis] for axis in joined))
+    *operands, result = (
+        replace(x, shape=shape, strides=tuple(x.strides[axis] for axis in (*kept, along)))
+        for x in (*store.operands, result)
+    )
+    bound = replace(store, operands=operands, result=result).bind()
+    units = dims.ceildiv(bound.rows, bound.epilogue.lanes) * dims.ceildiv(bound.columns, _PIECE)
+    return bound.launch(
+        Transposed(bound.epilogue), units, units * _PIECE * 8, result_stride=result.strides[-1]
+    )

@@ -1,0 +1,1 @@
+"""Rewrites of the graph into the forms that the CPU's kernels take. `legalize` applies them."""

@@ -1,0 +1,39 @@
+"""Attention, with its operands laid out as its kernel reads them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opkiln import ops
+from opkiln.backends.common.scheduling.dense import dense
+from opkiln.backends.cpu.lowering.packed import whole_words
+from opkiln.backends.cpu.microkernels.base import choose_microkernel
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import Dim, Op, TensorType, Value, current
+from opkiln.passes.attention import Attention
+from opkiln.passes.matching import with_number
+
+
+@dataclass(frozen=True)
+class LaidOutAttention(Op):
+    attention: Attention
+    columns: Dim
+    query_scale: float
+    foldable = False
+
+    def infer(self, *inputs: Value) -> TensorType:
+        dtype, shape = self.attention.infer(*inputs)
+        return TensorType(dtype, (*shape[:-1], self.columns))
+
+
+def laid_out_attention(op: Attention, inputs: Sequence[Value], target: Target) -> Value:
+    """With the values' columns filling whole tiles, and the operands of the adjustments transposed."""
+    q, keys, values, *operands = inputs
+    columns = values.shape[-1]
+    unscaled, scale = with_number(q, "mul")
+    if unscaled is None or scale is None:
+        unscaled, scale = q, 1.0
+    values = whole_words(values, -1, choose_microkernel(target, q.dtype, columns).width)
+    transposed = [
+        dense(ops.move_axis(x if x.rank else ops.relabel(x, (1,) * q.rank), -1, -2)) for x in operands
+    ]
+    return current().apply(LaidOutAttention(op, columns, scale), unscaled, keys, values, *transposed)

@@ -1,0 +1,78 @@
+"""Rewrites that leave only the operations, types and forms that kernels exist for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from opkiln import ops
+from opkiln.backends.common import exactness
+from opkiln.backends.common.arithmetic import formula
+from opkiln.backends.common.contraction import contract, has_float8
+from opkiln.backends.common.solvers import Convolution, Windowed
+from opkiln.backends.cpu.lowering import products, signedness
+from opkiln.backends.cpu.lowering.attention import laid_out_attention
+from opkiln.backends.cpu.lowering.channelwise import pool
+from opkiln.backends.cpu.lowering.solvers import CpuSolver, guess
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import Graph, Node, Value, current
+from opkiln.graph.evaluate import evaluate
+from opkiln.graph.rewrite import Uses, rewrite
+from opkiln.passes.attention import Attention
+from opkiln.passes.decompose import computed_dims_as_int64, expand_composite
+from opkiln.passes.simplify import simplify
+
+
+def legalize(graph: Graph, target: Target, choose: Callable[[Convolution], CpuSolver] = guess) -> Graph:
+    def to_formulas(node: Node, uses: Uses) -> Value | None:
+        return None if formula.supports(node) else expand_composite(node, uses)
+
+    if not any(isinstance(node.op, ops.Composite) for node in graph.walk()):
+        return _to_kernels(graph, target, choose)
+    graph = rewrite(graph, signedness.prefer(products.activation_bytes(target)))
+    return rewrite(rewrite(_to_kernels(graph, target, choose), to_formulas), simplify)
+
+
+def _to_kernels(graph: Graph, target: Target, choose: Callable[[Convolution], CpuSolver]) -> Graph:
+    has_convolutions = any(isinstance(node.op, Windowed) for node in graph.walk())
+    sensitive = exactness.sensitive_values(graph) if has_convolutions else set()
+
+    def rule(node: Node, uses: Uses) -> Value | None:
+        if node.is_constant:
+            return None
+        if not isinstance(op := node.op, Windowed):
+            return _legal_form(node, target)
+        image, other = node.inputs
+        conv = replace(Convolution.of(op, image, other), needs_exact=node.output in sensitive)
+        solver = choose(conv)
+        if not solver.is_exact and (not other.is_constant or exactness.are_designed(evaluate(other))):
+            solver = choose(replace(conv, needs_exact=True))
+        return ops.cast(solver.solve(op, image, other, target), node.output.dtype)
+
+    return rewrite(graph, rule)
+
+
+def _legal_form(node: Node, target: Target) -> Value | None:
+    op, dtype = node.op, node.output.dtype
+    match op:
+        case ops.MatMul():
+            a, b = node.inputs
+            return ops.cast(contract(op, a, b) if has_float8(a, b) else products.matmul(a, b, target), dtype)
+        case Attention():
+            return laid_out_attention(op, node.inputs, target)
+        case ops.Reduce(function, axes):
+            x = ops.widen(node.inputs[0])
+            for run in _neighbouring(axes):
+                x = current().apply(ops.Reduce(function, run), x)
+            return ops.cast(x, dtype)
+        case ops.Pool():
+            return ops.cast(pool(op, ops.widen(node.inputs[0])), dtype)
+        case ops.Softmax() | ops.Normalize() | ops.Accumulate() | ops.ArgReduce():
+            wide = ops.widen(node.inputs[0])
+            return None if wide is node.inputs[0] else ops.cast(current().apply(op, wide), dtype)
+    return computed_dims_as_int64(node)
+
+
+def _neighbouring(axes: tuple[int, ...]) -> list[tuple[int, ...]]:
+    runs: list[tuple[int, ...]] = []
+    for axis in axes:
+        runs.append((*runs.pop(), axis) if runs and runs[-1][-1] == axis - 1 else (axis,))
+    return runs

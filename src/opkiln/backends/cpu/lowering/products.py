@@ -1,0 +1,85 @@
+"""Matmul and convolution on operands that are packed beforehand, as suits stored weights.
+
+Integer operands arrive as `center(x, zero_point)`, which is int16, and every target can multiply pairs of
+those exactly. A byte dot product does twice as much at once, but on the stored bytes, so the zero points
+are accounted for afterwards:
+
+    sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b - zb) - zb * sum(a)
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from opkiln import ops
+from opkiln.backends.cpu.lowering.channelwise import depthwise_conv
+from opkiln.backends.cpu.lowering.narrow_weights import narrow_matmul
+from opkiln.backends.cpu.lowering.packed import packed_conv, packed_matmul
+from opkiln.backends.cpu.lowering.signedness import as_bytes
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import DType, Value, dtypes
+from opkiln.graph.evaluate import evaluate
+from opkiln.ops.views import window
+from opkiln.passes.matching import behind_views, is_row
+
+
+def activation_bytes(target: Target) -> DType:
+    return dtypes.int8 if target.byte_dot == "sdot" else dtypes.uint8
+
+
+def matmul(a: Value, b: Value, target: Target) -> Value:
+    if (product := narrow_matmul(a, b, target)) is not None:
+        return product
+    left, right = _stored(a, activation_bytes(target)), _stored(b, dtypes.int8)
+    if not (target.byte_dot and left and right and left[1].shape[-1:] in ((), (1,)) and is_row(right[1])):
+        return packed_matmul(_as_factor(a), _as_factor(b), target)
+    (a_bytes, a_zero), (b_bytes, b_zero) = left, right
+    sums = _less(packed_matmul(a_bytes, b_bytes, target), a_zero, b, [-2])
+    return _less(sums, b_zero, a_bytes, [-1])
+
+
+def pointwise_conv(op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+    """An unpadded 1 x 1 convolution of one group."""
+    shape = image.shape[0], *op.places(image.shape[1:-1]), image.shape[-1]
+    cells = window(image, (0,) * image.rank, shape, (1, *op.strides, 1))
+    return matmul(cells, ops.relabel(filters, filters.shape[-2:]), target)
+
+
+def conv(op: ops.Conv, image: Value, filters: Value, target: Target, depthwise: bool = False) -> Value:
+    left, right = _stored(image, activation_bytes(target)), _stored(filters, dtypes.int8)
+    slide: Callable[..., Value] = depthwise_conv if depthwise else partial(packed_conv, target=target)
+    in_bytes = right[0] if target.byte_dot and right and _is_zero(right[1]) else None
+    # The depthwise kernel widens bytes as it loads them, so it takes them with int16 filters too.
+    if left and left[1].size == 1 and (in_bytes or depthwise):
+        # Padding with the zero point makes every window whole, so one correction serves them all.
+        zero = ops.relabel(left[1], ())
+        return _less(
+            slide(op, left[0], in_bytes or filters, fill=zero), zero, filters, range(filters.rank - 1)
+        )
+    return slide(op, _as_factor(image), _as_factor(filters))
+
+
+def _stored(x: Value, dtype: DType) -> tuple[Value, Value] | None:
+    """The bytes and the zero point behind a centred operand, both as `dtype`."""
+    operands = behind_views(x, ops.Center)
+    if not operands or operands[0].dtype not in (dtypes.int8, dtypes.uint8):
+        return None
+    return as_bytes(operands[0], dtype), as_bytes(operands[1], dtype)
+
+
+def _is_zero(x: Value) -> bool:
+    return x.is_constant and not evaluate(x).any()
+
+
+def _less(sums: Value, zero_point: Value, other: Value, axes: range | list[int]) -> Value:
+    """`sums - zero_point * sum(other)`."""
+    if _is_zero(zero_point):
+        return sums
+    totals = ops.reduce("add", ops.cast(other, dtypes.int32), axes, keepdims=True)
+    return sums + -ops.cast(zero_point, dtypes.int32) * totals
+
+
+def _as_factor(x: Value) -> Value:
+    """In a type that every microkernel multiplies: a float or integer of 32 bits or more, or int16."""
+    if dtypes.is_integer(x.dtype) and x.dtype.itemsize < 4:
+        return ops.cast(x, dtypes.int32 if x.dtype == dtypes.uint16 else dtypes.int16)
+    return ops.widen(x)

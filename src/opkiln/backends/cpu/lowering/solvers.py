@@ -1,0 +1,132 @@
+"""The CPU's ways of computing a convolution, and the guess at which is fastest."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from opkiln import ops
+from opkiln.backends.common.contraction import contract, has_fixed_phases, has_float8
+from opkiln.backends.common.solvers import IN_GRAPH, Convolution, Solver, Windowed
+from opkiln.backends.cpu.lowering import channelwise, products, winograd
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import DType, Value, dtypes
+from opkiln.ops.linear import sum_type
+from opkiln.passes.decompose import transposed_conv_as_conv
+
+_NO_FILTER_GRADIENT = "it does not compute the gradient of weights"
+_PLACES_FOR_A_TRANSFORM = 2000
+"""With fewer results, transforming the filters for one call costs more than Winograd saves."""
+_THIN_GROUP = 4
+"""With fewer pairs of channels in a group, a tile is mostly packing and idle lanes."""
+
+
+class CpuSolver(Solver):
+    def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
+        """The sums, before they are rounded to the operation's type."""
+        if isinstance(op, ops.ConvTranspose):
+            return transposed_conv_as_conv(op, image, other, partial(self.convolve, target=target))
+        assert isinstance(op, ops.Conv)
+        return self.convolve(op, image, other, target)
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        return products.conv(op, image, filters, target)
+
+
+class Direct(CpuSolver):
+    def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
+        if not has_fixed_phases(op):
+            return super().solve(op, image, other, target)
+        return contract(op, image, other, direct=True)
+
+
+class ImplicitGemm(CpuSolver):
+    """Stored filters are packed once. Others, and all float8, are packed tile by tile from where they lie."""
+
+    def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
+        varies = not other.is_constant and (dtypes.is_float(other.dtype) or other.dtype == dtypes.int8)
+        in_place = varies or has_float8(image, other) or _would_spread_infinities(op, image.dtype)
+        if isinstance(op, ops.ConvFilterGradient) or (has_fixed_phases(op) and in_place):
+            return contract(op, image, other)
+        return super().solve(op, image, other, target)
+
+
+class Matmul(ImplicitGemm):
+    def obstacle(self, conv: Convolution) -> str | None:
+        op = conv.op
+        if set(op.size) != {1}:
+            return "the filter is larger than 1 x 1"
+        if op.groups > 1:
+            return "there are several groups"
+        return "the image is padded" if any(op.before) or max(op.after) > 0 else None  # type: ignore[type-var, operator]
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        if any(amount != 0 for amount in op.before + op.after):  # padding that only the example lacks
+            return super().convolve(op, image, filters, target)
+        return products.pointwise_conv(op, image, filters, target)
+
+
+class Winograd(CpuSolver):
+    def obstacle(self, conv: Convolution) -> str | None:
+        op = conv.op
+        if isinstance(op, ops.ConvFilterGradient):
+            return _NO_FILTER_GRADIENT
+        if (op.size, op.strides, op.dilations, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
+            return "it takes only 3 x 3 filters with no stride, dilation or groups"
+        return None if sum_type(conv.types[0]) == dtypes.float32 else "it sums only in float32"
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        return winograd.winograd_conv(op, image, filters, target)
+
+
+class Depthwise(CpuSolver):
+    def obstacle(self, conv: Convolution) -> str | None:
+        op = conv.op
+        if isinstance(op, ops.ConvFilterGradient):
+            return _NO_FILTER_GRADIENT
+        if op.groups == 1 or conv.group_channels != 1:
+            return "it takes only several groups that each read one channel"
+        taps = math.prod(op.phase_taps if isinstance(op, ops.ConvTranspose) else op.size)
+        return f"the filter has over {channelwise.MAX_TAPS} taps" if taps > channelwise.MAX_TAPS else None
+
+    def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
+        return products.conv(op, image, filters, target, depthwise=True)
+
+
+DIRECT, MATMUL, IMPLICIT_GEMM = Direct("direct"), Matmul("matmul"), ImplicitGemm("implicit_gemm")
+WINOGRAD = Winograd("winograd", copies_image=True, is_exact=False)
+DEPTHWISE = Depthwise("depthwise", copies_image=True)
+SOLVERS: Mapping[str, CpuSolver] = {x.name: x for x in (DIRECT, MATMUL, IMPLICIT_GEMM, WINOGRAD, DEPTHWISE)}
+
+
+def guess(conv: Convolution) -> CpuSolver:
+    # In place, each phase of a strided transpose is computed where it belongs; a copy would interleave them.
+    has_phases = isinstance(conv.op, ops.ConvTranspose) and max(conv.op.strides) > 1
+    is_packed = conv.stored_filters or conv.types[0] == dtypes.int16
+    if _would_spread_infinities(conv.op, conv.types[0]):
+        is_packed, has_phases = False, True
+    if not DEPTHWISE.obstacle(conv) and (is_packed or not has_phases):
+        return DEPTHWISE
+    if not (conv.needs_exact or WINOGRAD.obstacle(conv)) and _winograd_pays(conv):
+        return WINOGRAD
+    if not MATMUL.obstacle(conv):
+        return MATMUL
+    is_thin = conv.op.groups > 1 and conv.group_channels * conv.group_outputs < _THIN_GROUP
+    return DIRECT if is_thin and not is_packed else IMPLICIT_GEMM
+
+
+def _would_spread_infinities(op: Windowed, dtype: DType) -> bool:
+    """Whether packing would fill the filters up with zeros, which turn an infinite pixel into NaN."""
+    if not isinstance(op, ops.ConvTranspose) or not dtypes.is_float(dtype):
+        return False
+    return op.size != tuple(taps * stride for taps, stride in zip(op.phase_taps, op.strides, strict=True))
+
+
+def _winograd_pays(conv: Convolution) -> bool:
+    """Narrower types are left to `find`: exact products are much of their point."""
+    if set(conv.types) != {dtypes.float32} or not winograd.paying_tile(
+        conv.group_channels, conv.group_outputs, conv.places
+    ):
+        return False
+    if conv.layout == IN_GRAPH:
+        return conv.stored_filters and isinstance(conv.op, ops.Conv)
+    return conv.image[0] * math.prod(conv.places) >= _PLACES_FOR_A_TRANSFORM

@@ -1,0 +1,16 @@
+"""The *kind* of a value is its element type and rank: what a plan fixes about it."""
+
+from typing import Any
+
+import numpy as np
+
+from opkiln.host.resident import TENSORS
+
+OPAQUE = np.dtype([])
+"""The type of a value that is no tensor, such as a sequence. Only host operators look inside one."""
+
+Kind = tuple[np.dtype, int]
+
+
+def kind_of(thing: Any) -> Kind:
+    return (thing.dtype, thing.ndim) if isinstance(thing, TENSORS) else (OPAQUE, 0)

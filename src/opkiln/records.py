@@ -1,0 +1,91 @@
+"""Plain data, which can be saved without pickle and read back without running anything.
+
+Plain data is None, numbers, text, bytes, arrays, element types, tuples, lists, sets and dicts of plain data,
+and *records*: dataclasses and named tuples of plain data that are marked with `@record`. A dataclass's field
+with `init=False` is live state, such as a random generator. It is not saved.
+"""
+
+import dataclasses
+import importlib
+import numbers
+from typing import Any, TypeVar
+
+import ml_dtypes  # noqa: F401 (it teaches NumPy the names of the narrow types)
+import numpy as np
+
+from opkiln.errors import UnsupportedError
+
+T = TypeVar("T", bound=type)
+
+_RECORDS: dict[str, type] = {}
+_CONTAINERS: dict[str, type] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
+
+
+def record(kind: T) -> T:
+    _RECORDS[_name_of(kind)] = kind
+    return kind
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def encode(thing: Any, arrays: dict[int, np.ndarray]) -> Any:
+    """As data for JSON. Arrays of numbers are put in `arrays` instead, under the key that stands for them."""
+    kind = type(thing)
+    if thing is None or kind in (bool, int, float, str):
+        return thing
+    if _name_of(kind) in _RECORDS:
+        names = thing._fields if isinstance(thing, tuple) else _saved_fields(thing)
+        return ["record", _name_of(kind), {name: encode(getattr(thing, name), arrays) for name in names}]
+    if kind in _CONTAINERS.values():
+        return [kind.__name__, [encode(item, arrays) for item in thing]]
+    match thing:
+        case dict():
+            return ["dict", [[encode(key, arrays), encode(value, arrays)] for key, value in thing.items()]]
+        case bytes():
+            return ["bytes", encode(np.frombuffer(thing, np.uint8), arrays)]
+        case np.dtype():
+            return ["dtype", thing.name if thing.itemsize else []]
+        case np.ndarray() if thing.dtype.hasobject:
+            return ["objects", thing.shape, [encode(item, arrays) for item in thing.flat]]
+        case np.ndarray():
+            arrays[id(thing)] = thing
+            return ["array", id(thing)]
+        case np.generic():
+            return ["scalar", encode(np.asarray(thing), arrays)]
+        case numbers.Integral():  # a member of an IntEnum
+            return int(thing)
+    raise UnsupportedError(f"a {kind.__name__} is not plain data, and cannot be saved")
+
+
+def _saved_fields(instance: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(instance) if field.init]
+
+
+def decode(data: Any, arrays: dict[int, np.ndarray]) -> Any:
+    match data:
+        case ["record", name, fields]:
+            return _record_named(name)(**{field: decode(value, arrays) for field, value in fields.items()})
+        case ["dict", items]:
+            return {decode(key, arrays): decode(value, arrays) for key, value in items}
+        case ["bytes", array]:
+            return decode(array, arrays).tobytes()
+        case ["dtype", name]:
+            return np.dtype(name)
+        case ["objects", shape, items]:
+            return np.fromiter((decode(item, arrays) for item in items), object, len(items)).reshape(shape)
+        case ["array", key]:
+            return arrays[key]
+        case ["scalar", array]:
+            return decode(array, arrays)[()]
+        case [container, items]:
+            return _CONTAINERS[container](decode(item, arrays) for item in items)
+    return data
+
+
+def _record_named(name: str) -> type:
+    module = name.partition(":")[0]
+    if name not in _RECORDS and module.startswith(f"{__package__}."):
+        importlib.import_module(module)
+    return _RECORDS[name]

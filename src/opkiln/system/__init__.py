@@ -1,0 +1,1 @@
+"""Everything that asks the operating system: CPUs, memory, threads, clocks, signals and `fork`."""
