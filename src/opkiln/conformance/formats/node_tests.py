@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 
 import opkiln
-from opkiln.backends.cpu.codegen import cache
 from opkiln.conformance.cases import Case, DataSet
 from opkiln.conformance.formats.onnx_folder import onnx_tolerance, required_inputs
 from opkiln.files import write_whole
+from opkiln.system.folders import cache_folder
 
 Stored = tuple[str, bytes, list[tuple[dict[str, Any], dict[str, Any]]], float, float]
 """Name, model, data sets, rtol and atol. No class of ours is pickled, so they are free to change."""
@@ -29,7 +29,7 @@ def read() -> list[Case]:
 def _stored_tests() -> list[Stored]:
     # Expected values are computed as the tests are built, so they depend on `ml_dtypes` too.
     versions = "-".join(package.__version__ for package in (opkiln, onnx, ml_dtypes))
-    path = cache.folder() / f"node-tests-{versions}.pickle"
+    path = cache_folder() / f"node-tests-{versions}.pickle"
     with suppress(Exception):  # a missing or damaged file costs only a rebuild
         return pickle.loads(path.read_bytes())
     tests = _build()

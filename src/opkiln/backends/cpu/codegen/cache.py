@@ -6,17 +6,13 @@ import os
 from pathlib import Path
 
 import llvmlite
-import platformdirs
 
 from opkiln.files import write_whole
+from opkiln.system.folders import cache_folder
 
 _DIGEST_BYTES = 32
 _ENGINE = "graph", "ops", "passes", "backends"
 """The packages whose source can shape generated code."""
-
-
-def folder() -> Path:
-    return Path(os.environ.get("OPKILN_CACHE_DIR") or platformdirs.user_cache_dir("opkiln"))
 
 
 def _generator_version() -> bytes:
@@ -44,7 +40,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 def read(key: str) -> bytes | None:
     try:
-        stored = (folder() / f"{key}.o").read_bytes()
+        stored = (cache_folder() / f"{key}.o").read_bytes()
     except OSError:
         return None
     code = stored[_DIGEST_BYTES:]
@@ -53,5 +49,5 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True)
-        write_whole(folder() / f"{key}.o", _checksum(key, code) + code)
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        write_whole(cache_folder() / f"{key}.o", _checksum(key, code) + code)
