@@ -4,7 +4,7 @@ import sys
 
 from opkiln import StepProfile
 from opkiln.backends.cpu.ceilings import Ceilings
-from opkiln.cli.bench import print_profile
+from opkiln.cli.commands.bench import print_profile
 
 
 def test_bench_profiles_and_compares_with_a_peer(cli, digits):

@@ -207,8 +207,10 @@ def test_the_command(tmp_path, capsys, monkeypatch):
             main(["diff", str(path), "--backend", "reference", *map(str, arguments)])
         return ending.value.code
 
-    monkeypatch.setattr("opkiln.cli.diff.Runtime", InProcess)
-    monkeypatch.setattr("opkiln.cli.diff.find_adapter", {"reference": REFERENCE, "flawed": Flawed()}.get)
+    monkeypatch.setattr("opkiln.cli.commands.diff.Runtime", InProcess)
+    monkeypatch.setattr(
+        "opkiln.cli.commands.diff.find_adapter", {"reference": REFERENCE, "flawed": Flawed()}.get
+    )
     path = chain(tmp_path, "Neg", "Abs", "Neg")
     assert status("--against", "flawed") == 0
     strict = ("--against", "flawed", "--tolerance", 1e-5, "--repro", tmp_path / "repro")

@@ -1,4 +1,9 @@
-"""The `opkiln` command: one module a subcommand, gathered here."""
+"""The `opkiln` command line.
+
+`commands` has one module for each command. What they share lies beside it: `options` declares the common
+flags, `inputs` makes feeds, `loading` opens a session, and `outputs` and `display` show the results.
+`training` holds the parts of `opkiln train`.
+"""
 
 import sys
 import warnings
@@ -8,7 +13,7 @@ from typing import Annotated
 import typer
 
 import opkiln
-from opkiln.cli import bench, check, conv, diff, info, ops, run, train
+from opkiln.cli.commands import bench, check, conv, diff, info, ops, run, train
 from opkiln.cli.display import BAD_INPUT, print_error
 
 app = typer.Typer(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.cli.display import format_shape, print_line, print_table
-from opkiln.cli.outputs import flatten
+from opkiln.cli.outputs.tensors import flatten
 from opkiln.cli.quantization import Quantization
 from opkiln.errors import InputError
 

@@ -9,9 +9,8 @@ from opkiln import frontends
 from opkiln.cli import options
 from opkiln.cli.display import print_line
 from opkiln.cli.inputs import ImageOptions, Resize, gather_feeds
-from opkiln.cli.labels import print_top_classes, read_labels
 from opkiln.cli.loading import open_session
-from opkiln.cli.outputs import check_destination, print_summary, save
+from opkiln.cli.outputs import check_destination, print_summary, print_top_classes, read_labels, save
 from opkiln.cli.quantization import quantizations
 
 

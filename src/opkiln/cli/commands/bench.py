@@ -1,5 +1,7 @@
 """`opkiln bench`: a model's latency, and where the time goes."""
 
+import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +16,6 @@ from opkiln.cli.display import ABSENT, format_bytes, format_seconds, format_shap
 from opkiln.cli.inputs import gather_feeds
 from opkiln.cli.loading import open_session
 from opkiln.cli.outputs import flatten
-from opkiln.cli.trace import chrome_trace
 from opkiln.files import check_writable, write_whole
 from opkiln.peers import Measurement, Runtime
 from opkiln.system.cpus import usable_cpus
@@ -120,6 +121,25 @@ def print_latencies(measurements: dict[Runtime, Measurement]) -> None:
                 f"opkiln runs at {theirs.latency / ours.latency:.2f}x the speed of {runtime}; "
                 f"outputs differ by {difference:.1e} (relative L2)"
             )
+
+
+def chrome_trace(steps: Sequence[opkiln.StepProfile]) -> bytes:
+    """One average run in the Trace Event format: the steps end to end, each with its mean time."""
+    starts = itertools.accumulate((step.seconds for step in steps), initial=0.0)
+    events = [
+        {
+            "name": step.kernel,
+            "cat": "host" if step.host else "kernel",
+            "ph": "X",
+            "ts": start * 1e6,
+            "dur": step.seconds * 1e6,
+            "pid": 0,
+            "tid": 0,
+            "args": {"sources": step.sources, "flops": step.flops, "bytes": step.bytes},
+        }
+        for step, start in zip(steps, starts, strict=False)
+    ]
+    return json.dumps({"traceEvents": events}).encode()
 
 
 def _billions_a_second(amount: float, seconds: float) -> str:

@@ -2,20 +2,21 @@
 
 import os
 import shlex
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from opkiln.cli.check_display import gather, print_summary
-from opkiln.cli.display import console, print_line, print_warning
+from opkiln.cli.display import console, format_seconds, print_line, print_warning
 from opkiln.conformance import Result, SkipList, Status, find_adapter, read_cases, run_cases
 from opkiln.conformance.adapters import ADAPTERS
 from opkiln.conformance.formats import BUILTIN, NODE_TESTS
 from opkiln.conformance.names import read_aliases, reversed_aliases
-from opkiln.conformance.reports import write_html, write_json, write_junit
+from opkiln.conformance.reports import count_statuses, write_html, write_json, write_junit
 from opkiln.conformance.run_lists import is_run_list
 from opkiln.conformance.runner import DEFAULT_TIMEOUT
 from opkiln.conformance.selection import Shard, filter_cases
@@ -25,6 +26,7 @@ from opkiln.files import check_writable
 from opkiln.system.cpus import usable_cpus
 
 CHECK_FAILED = 1
+LONGEST_REASON = 300
 MOST_DEFAULT_JOBS = 8  # each worker has threads of its own as well
 
 
@@ -111,7 +113,7 @@ def check(
     for backend, adapter in adapters.items():
         began = time.monotonic()
         running = run_cases(to_run, adapter, jobs or min(usable_cpus(), MOST_DEFAULT_JOBS), timeout)
-        ran = gather(running, len(to_run), skips)
+        ran = _gather(running, len(to_run), skips)
         found = [ran.get(case.name) or Result(case.name, Status.SKIPPED) for case in cases]
         outcomes += [result if result.name in ran else skips.verdict(result) for result in found]
         runs[backend] = list(map(skips.verdict, found))
@@ -119,7 +121,7 @@ def check(
             if path:
                 own = path.with_suffix(f".{backend}{path.suffix}") if len(adapters) > 1 else path
                 write(own, backend, runs[backend])
-        print_summary(runs[backend], backend, time.monotonic() - began)
+        _print_summary(runs[backend], backend, time.monotonic() - began)
 
     if write_skip:
         update_skip_file(write_skip, outcomes, renamed)
@@ -143,3 +145,40 @@ def _command(sources: Sequence[str], variants: bool | None, backend: str, name: 
     """The command line that runs one case again."""
     switch = ["--variants"] if variants else []
     return shlex.join(["opkiln", "check", *sources, *switch, "--backend", backend, "--filter", name])
+
+
+def _gather(results: Iterable[Result], total: int, skips: SkipList) -> dict[str, Result]:
+    """The results by name, with a progress bar on a terminal."""
+    columns = (
+        "Checking",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}"),
+    )
+    gathered, failures = {}, 0
+    with Progress(
+        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("", total=total)
+        for result in results:
+            gathered[result.name] = result
+            failures += skips.verdict(result).is_failure
+            bar.update(task, advance=1, description=f"[red]{failures} not passing" if failures else "")
+    return gathered
+
+
+def _print_summary(results: Sequence[Result], backend: str, seconds: float) -> None:
+    failures = [result for result in results if result.is_failure]
+    for result in failures:
+        print_line(
+            f"{result.status.upper()} {result.name}",
+            "yellow" if result.status == Status.UNSUPPORTED else "red",
+        )
+        print_line(f"    {result.reason[:LONGEST_REASON]}")
+    counts = ", ".join(f"{count:,} {status}" for status, count in count_statuses(results).items() if count)
+    total = f"{len(results):,} case{'s' * (len(results) != 1)}"
+    print_line(
+        f"{total} on {backend} in {format_seconds(seconds)}: {counts}",
+        "bold red" if failures else "bold green",
+    )
