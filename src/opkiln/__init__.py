@@ -12,7 +12,7 @@ from opkiln.backends.gpu.device import DeviceTensor
 from opkiln.errors import GradientError, InputError, ModelError, OpkilnError, ResourceError, UnsupportedError
 from opkiln.frontends import describe
 from opkiln.frontends.model import ModelMetadata, ModelSummary, NodeArg
-from opkiln.frontends.onnx.custom import register_operator
+from opkiln.host.custom import register_operator
 from opkiln.session.environment import (
     disable_telemetry_events,
     get_all_providers,

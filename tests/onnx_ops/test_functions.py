@@ -9,7 +9,8 @@ import pytest
 
 import opkiln
 from harness import BACKENDS, assert_same, onnx_model
-from opkiln.frontends.onnx import custom, registry
+from opkiln.frontends.onnx import registry
+from opkiln.host import custom
 
 X = np.array([[1, -2], [3, -4]], np.float32)
 
