@@ -5,9 +5,9 @@ import pytest
 
 from harness import check_twins
 from opkiln import ModelError
-from opkiln.frontends.mobile import philox
-from opkiln.frontends.mobile.farmhash import fingerprint64
 from opkiln.frontends.mobile.sparse import Compressed, Dense, Sparsity
+from opkiln.host import philox
+from opkiln.host.farmhash import fingerprint64
 
 # From the pyfarmhash package, at both ends of each of the algorithm's ranges of lengths.
 FINGERPRINTS = {

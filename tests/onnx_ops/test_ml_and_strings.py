@@ -144,6 +144,11 @@ CASES = [
     ("Tokenizer", TEXTS, TOKENS | {"tokenexp": r"[\p{L}[:digit:]]+|\Q-\E"}),
     ("Tokenizer", TEXTS[:, None], TOKENS | {"separators": [" ", "(,|;)"], "mark": 1, "mincharnum": 2}),
     ("Tokenizer", TEXTS, TOKENS | {"separators": [""]}),
+    ("Tokenizer", TEXTS, TOKENS | {"tokenexp": "th|the|caf|café"}),  # the longest alternative wins
+    ("Tokenizer", TEXTS, TOKENS | {"tokenexp": "ca|afé|éx?", "mincharnum": 3}),
+    ("Tokenizer", TEXTS, TOKENS | {"separators": ["a|af"]}),
+    ("Tokenizer", np.array(["a\né"], object), TOKENS | {"tokenexp": "."}),
+    ("RegexFullMatch", np.array(["αβγ", "abc"], object), {"pattern": r"\p{Greek}+"}),
     ("StringSplit", TEXTS, {"delimiter": " ", "maxsplit": 2}),
     ("RegexFullMatch", TEXTS, {"pattern": r"(?i)(?P<start>THE) CAFÉ[^\w]\PL.*\z"}),
     *(
@@ -214,3 +219,29 @@ def test_an_unknown_category_can_be_an_error(backend):
 def test_a_table_larger_than_memory_is_refused(op, x, attributes):
     with pytest.raises(opkiln.ResourceError, match=op):
         opkiln.InferenceSession(model(op, x, attributes)).run(None, {"x": x})
+
+
+def run_on_texts(op, texts, attributes):
+    x = np.array(texts, object)
+    return opkiln.InferenceSession(model(op, x, attributes)).run(None, {"x": x})[0].tolist()
+
+
+def test_a_pattern_that_would_backtrack_for_ever_is_answered():
+    texts = ["a" * 200 + "!", "aab"]
+    assert run_on_texts("RegexFullMatch", texts, {"pattern": "(a+)+b"}) == [False, True]
+    assert run_on_texts("Tokenizer", texts, TOKENS | {"tokenexp": "(a+)+b"}) == [["#"], ["aab"]]
+
+
+def test_a_separator_of_no_length_splits_between_whole_characters():
+    assert run_on_texts("Tokenizer", ["é€ x"], TOKENS | {"separators": [" *"]}) == [["é", "€", "x"]]
+
+
+@pytest.mark.parametrize(("pattern", "reason"), [("(é", "missing \\)"), (r"(a)\1", "invalid escape")])
+def test_a_bad_pattern_is_a_model_error_and_logs_nothing(pattern, reason, capfd):
+    for op, attributes in [
+        ("RegexFullMatch", {"pattern": pattern}),
+        ("Tokenizer", TOKENS | {"separators": [pattern]}),
+    ]:
+        with pytest.raises(opkiln.ModelError, match=f"{op} 'y'.*not a valid regular expression: {reason}"):
+            run_on_texts(op, ["a"], attributes)
+    assert capfd.readouterr().err == ""

@@ -29,12 +29,6 @@ class NodeArg:
         return list(self.declared_shape or ())
 
 
-class TypedMap(dict[Any, Any]):
-    """A map input. It knows the declared type of its values, which Python's scalars cannot tell."""
-
-    dtype: DType
-
-
 @dataclass(frozen=True)
 class ModelSummary:
     format: str

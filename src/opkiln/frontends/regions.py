@@ -5,14 +5,14 @@ cut into `bins` = (rows, columns). Results are `[region, *bins, channels]`.
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from opkiln import ops
-from opkiln.errors import InputError
 from opkiln.graph import Dim, TensorType, Value, dtypes
+from opkiln.host.images import max_roi_pool
 from opkiln.ops import resampling
 
 
@@ -92,27 +92,4 @@ def max_pool(
 ) -> Value:
     """The largest of each bin's cells, or `empty`. Corners are rounded, and the far one is included."""
     result = TensorType(images.dtype, (regions.shape[0], *bins, images.shape[-1]))
-    function = partial(_max_of_bins, bins, empty)
-    return ops.host("max_roi_pool", function, images, regions, batch_indices, types=[result])[0]
-
-
-def _max_of_bins(
-    bins: Sequence[int], empty: int, images: np.ndarray, regions: np.ndarray, batch_indices: np.ndarray
-) -> list[np.ndarray]:
-    y = np.full((len(regions), *bins, images.shape[-1]), empty, images.dtype)
-    corners = np.trunc(regions + np.copysign(0.5, regions))
-    for pooled, which, (left, top, right, bottom) in zip(y, batch_indices, corners, strict=True):
-        if not 0 <= which < len(images):
-            raise InputError(f"batch index {which:g} is out of range")
-        rows, columns = _bin_ranges(top, bottom, bins[0]), _bin_ranges(left, right, bins[1])
-        for i, j in np.ndindex(*bins):
-            if (cells := images[int(which), rows[i], columns[j]]).size:
-                pooled[i, j] = cells.max((0, 1))
-    return [y]
-
-
-def _bin_ranges(first: np.floating, last: np.floating, count: int) -> list[slice]:
-    """Bins that cover the cells from `first` to `last`; neighbours share a cell that their border cuts."""
-    borders = np.arange(count + 1, dtype=first.dtype) * (max(last - first + 1, 1) / count)
-    ends = zip(np.floor(borders[:-1]) + first, np.ceil(borders[1:]) + first, strict=True)
-    return [slice(max(int(start), 0), max(int(stop), 0)) for start, stop in ends]
+    return ops.host(max_roi_pool, images, regions, batch_indices, types=[result], bins=bins, empty=empty)[0]

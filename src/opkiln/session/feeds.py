@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from opkiln.errors import InputError
-from opkiln.frontends.model import NodeArg, TypedMap
+from opkiln.frontends.model import NodeArg
 from opkiln.graph import DType, dtypes
+from opkiln.host.maps import TypedMap
 from opkiln.session import type_names
 from opkiln.session.devices import adopt, is_on_gpu
 from opkiln.session.values import OrtValue

@@ -12,8 +12,8 @@ from opkiln import losses
 from opkiln.backends.common.plan import Plan
 from opkiln.errors import InputError
 from opkiln.frontends.onnx.model import OnnxModel
-from opkiln.frontends.onnx.operators.random import seeded
 from opkiln.graph import Value, dtypes
+from opkiln.host.random import seeded
 from opkiln.host.resident import on_host
 from opkiln.optim import AdamW, Clock, Optimizer
 from opkiln.session.devices import adopt, is_on_gpu

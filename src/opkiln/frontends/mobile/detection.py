@@ -1,24 +1,16 @@
 """The last step of a single-shot detector: from anchors, offsets and class scores to a list of objects."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from opkiln import ops
 from opkiln.errors import ModelError
-from opkiln.frontends.boxes import Rule, suppress
-from opkiln.graph import TensorType, Value, current, dims, dtypes
+from opkiln.graph import TensorType, Value, current, dtypes
+from opkiln.host import detection
+from opkiln.host.detection import Detector
 from opkiln.ops.checks import require_shape, spell
-
-
-class Found(NamedTuple):
-    """The objects of one image, the best first."""
-
-    rows: np.ndarray
-    labels: np.ndarray
-    scores: np.ndarray
 
 
 class Detections(NamedTuple):
@@ -59,73 +51,43 @@ def decode_boxes(offsets: Value, anchors: Value, scales: Sequence[float]) -> Val
     return moved_boxes(centres, sizes, ops.narrow(offsets, -1, 0, 4) / np.array(scales))
 
 
-def suppress_by_class(
-    boxes: np.ndarray, scores: np.ndarray, eligible: np.ndarray, limit: int | None, rule: Rule
-) -> Found:
-    """Scores are `[row, class]` and boxes `[row, class, 4]`. Among equal scores the earlier class wins."""
-    parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, scores.dtype))]
-    for label in np.flatnonzero(eligible.any(0)):
-        rows, kept = suppress(
-            boxes[:, label], scores[:, label], np.flatnonzero(eligible[:, label]), limit, rule
-        )
-        parts.append((rows, np.full(len(rows), label), kept))
-    rows, labels, kept = map(np.concatenate, zip(*parts, strict=True))
-    order = np.argsort(-kept, kind="stable")
-    return Found(rows[order], labels[order], kept[order])
+def detect_by_class(detector: Detector, boxes: Value, scores: Value, per_class: int) -> Detections:
+    """Boxes compete within each class. An image gets `max_detections` rows."""
+    types = _result_types(boxes, scores, detector.max_detections)
+    results = ops.host(
+        detection.detect_by_class,
+        boxes,
+        scores,
+        types=types,
+        label="detect",
+        detector=detector,
+        per_class=per_class,
+    )
+    return Detections(*results)
 
 
-@dataclass(frozen=True)
-class Detector:
-    is_eligible: Callable[[np.ndarray], np.ndarray]
-    """Of scores."""
-    rule: Rule
-    max_detections: int
-
-    def regular(self, boxes: Value, scores: Value, per_class: int) -> Detections:
-        """Boxes compete within each class. `max_detections` rows."""
-        limit = min(per_class, self.max_detections)
-
-        def find(boxes: np.ndarray, scores: np.ndarray) -> Found:
-            boxes = np.broadcast_to(boxes[:, None], (*scores.shape, 4))
-            return suppress_by_class(boxes, scores, self.is_eligible(scores), limit, self.rule)
-
-        return _detect(find, boxes, scores, self.max_detections)
-
-    def fast(self, boxes: Value, scores: Value, per_box: int) -> Detections:
-        """All boxes compete, by their best scores. Each has a row for each of its `per_box` best classes."""
-
-        def find(boxes: np.ndarray, scores: np.ndarray) -> Found:
-            best = scores.max(1)
-            candidates = np.flatnonzero(self.is_eligible(best))
-            chosen, _ = suppress(boxes, best, candidates, self.max_detections, self.rule)
-            rows = np.repeat(chosen, per_box)
-            labels = np.argsort(-scores[chosen], kind="stable")[:, :per_box].ravel()
-            return Found(rows, labels, scores[rows, labels])
-
-        return _detect(find, boxes, scores, self.max_detections * per_box)
+def detect_by_box(detector: Detector, boxes: Value, scores: Value, per_box: int) -> Detections:
+    """All boxes compete, by their best scores. Each has a row for each of its `per_box` best classes."""
+    types = _result_types(boxes, scores, detector.max_detections * per_box)
+    results = ops.host(
+        detection.detect_by_box,
+        boxes,
+        scores,
+        types=types,
+        label="detect",
+        detector=detector,
+        per_box=per_box,
+    )
+    return Detections(*results)
 
 
-def _detect(
-    find: Callable[[np.ndarray, np.ndarray], Found], boxes: Value, scores: Value, length: int
-) -> Detections:
+def _result_types(boxes: Value, scores: Value, length: int) -> list[TensorType]:
     """Scores are `[image, anchor, class]`, without a background class."""
     require_shape(scores, (*boxes.shape[:2], scores.shape[-1]), "the tensor of scores")
-
-    def run(boxes: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
-        corners, labels, kept, counts = results = [
-            np.zeros((len(boxes), *map(dims.example, type.shape[1:])), type.dtype) for type in types
-        ]
-        for image, found in enumerate(map(find, boxes, scores)):
-            counts[image] = count = min(len(found.rows), length)
-            corners[image, :count] = boxes[image, found.rows[:count]]
-            labels[image, :count], kept[image, :count] = found.labels[:count], found.scores[:count]
-        return results
-
-    rows = (boxes.shape[0], length)
-    types = [
-        TensorType(boxes.dtype, (*rows, 4)),
-        TensorType(dtypes.int32, rows),
-        TensorType(scores.dtype, rows),
-        TensorType(dtypes.int32, rows[:1]),
+    images = boxes.shape[0]
+    return [
+        TensorType(boxes.dtype, (images, length, 4)),
+        TensorType(dtypes.int32, (images, length)),
+        TensorType(scores.dtype, (images, length)),
+        TensorType(dtypes.int32, (images,)),
     ]
-    return Detections(*ops.host("detect", run, boxes, scores, types=types))

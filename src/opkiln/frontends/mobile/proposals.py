@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import ops
-from opkiln.frontends.boxes import Rule, drop_from, suppress
-from opkiln.frontends.mobile.detection import moved_boxes, suppress_by_class
+from opkiln.frontends.mobile.detection import moved_boxes
 from opkiln.graph import Value
+from opkiln.host import detection
+from opkiln.host.boxes import Rule
 
 
 def ordered(boxes: Value) -> Value:
@@ -45,20 +46,18 @@ class Proposer:
         offsets = ops.reshape(offsets, (*scores.shape, 4))
         boxes = refine(anchors + shifts, offsets, ops.unsqueeze(image_sizes, 1, 2, 3))
         scores, boxes = ops.flatten(scores, 1), ops.flatten(boxes, 1, 4)
-        (places,) = ops.host("propose_regions", self._choose, scores, boxes, image_sizes)
+        (places,) = ops.host(
+            detection.propose_regions,
+            scores,
+            boxes,
+            image_sizes,
+            most_candidates=self.most_candidates,
+            most_proposals=self.most_proposals,
+            iou_threshold=self.iou_threshold,
+            min_size=self.min_size,
+        )
         kept = [ops.take(ops.flatten(x, 0, 2), places) for x in (scores, boxes)]
         return [*kept, places / scores.shape[1]]
-
-    def _choose(self, scores: np.ndarray, boxes: np.ndarray, image_sizes: np.ndarray) -> list[np.ndarray]:
-        """Places in the flattened scores."""
-        sides = boxes[..., 2:] - boxes[..., :2]
-        usable = ((sides > self.min_size) & (boxes[..., :2] + sides / 2 < image_sizes[:, None, ::-1])).all(-1)
-        places, rule = [np.zeros(0, np.int64)], drop_from(self.iou_threshold)
-        for image, own in enumerate(scores):
-            best = np.argsort(-own, kind="stable")[: self.most_candidates]
-            chosen, _ = suppress(boxes[image], own, best[usable[image, best]], self.most_proposals, rule)
-            places.append(image * len(own) + chosen)
-        return [np.concatenate(places)]
 
 
 def best_boxes(
@@ -68,16 +67,7 @@ def best_boxes(
 
     Class 0 is the background. Returns rows, classes and scores: by image, then class, then falling score.
     """
-
-    def choose(scores: np.ndarray, boxes: np.ndarray, batch_indices: np.ndarray) -> list[np.ndarray]:
-        eligible = scores > threshold
-        eligible[:, 0] = False
-        parts = []
-        for own in np.split(np.arange(len(scores)), np.flatnonzero(np.diff(batch_indices)) + 1):
-            found = suppress_by_class(boxes[own], scores[own], eligible[own], limit, rule)
-            order = np.argsort(found.labels[:limit], kind="stable")
-            parts.append((own[found.rows[order]], found.labels[order], found.scores[order]))
-        return list(map(np.concatenate, zip(*parts, strict=True)))
-
-    rows, *others = ops.host("best_boxes", choose, scores, boxes, batch_indices)
-    return [rows, *(ops.reshape(x, rows.shape) for x in others)]
+    rows, labels, kept = ops.host(
+        detection.best_boxes, scores, boxes, batch_indices, threshold=threshold, limit=limit, rule=rule
+    )
+    return [rows, ops.reshape(labels, rows.shape), ops.reshape(kept, rows.shape)]

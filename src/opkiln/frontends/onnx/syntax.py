@@ -11,6 +11,7 @@ import numpy as np
 
 from opkiln.errors import ModelError
 from opkiln.frontends.model import NodeArg
+from opkiln.host.random import Stream
 
 FunctionKey = tuple[str, str, str]
 """Domain, name and overload."""
@@ -32,8 +33,8 @@ class OnnxNode:
     outputs: list[str]
     attributes: dict[str, Any]
     overload: str = ""
-    stream: np.random.RandomState | None = field(default=None, init=False)
-    """A random operator's, from which all plans of a session draw."""
+    stream: Stream | None = field(default=None, init=False)
+    """If the operator is random: the stream from which all plans of a session draw."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a session starts its streams afresh."""

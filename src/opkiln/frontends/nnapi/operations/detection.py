@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from opkiln import ops
 from opkiln.frontends import regions
-from opkiln.frontends.boxes import Rule, drop_from
 from opkiln.frontends.mobile import proposals
-from opkiln.frontends.mobile.detection import Detector, decode_boxes
+from opkiln.frontends.mobile.detection import decode_boxes, detect_by_box, detect_by_class
 from opkiln.frontends.mobile.keypoints import heatmap_peaks
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.nnapi.operands import FLOAT, QUANT8, QUANT16_ASYMM, QUANT16_SYMM
 from opkiln.frontends.nnapi.registry import Call, Operands, operation
 from opkiln.graph import Dim, Value, current, dtypes
+from opkiln.host.boxes import HardRule, SoftRule
+from opkiln.host.detection import Detector
 from opkiln.ops.checks import require_shape
 
 PIXEL_SCALE = 0.125
@@ -136,21 +136,11 @@ def generate_proposals(call: Call) -> list[Tensor]:
     return _encoded(call, proposer.propose(scores, deltas, boxes, sizes))
 
 
-def _soft_rule(call: Call) -> Rule:
-    threshold, floor = call.number("iou_threshold"), call.number("nms_score_threshold")
+def _soft_rule(call: Call) -> SoftRule:
+    threshold, min_score = call.number("iou_threshold"), call.number("nms_score_threshold")
     kernel = call.choice("kernel", {0: "hard", 1: "linear", 2: "gaussian"})
-    sigma = _positive(call, "sigma") if kernel == "gaussian" else None
-
-    def rule(scores: np.ndarray, overlaps: np.ndarray) -> Any:
-        if sigma:
-            scores = scores * np.exp(-overlaps * overlaps / sigma)
-        else:
-            scores = np.where(
-                overlaps < threshold, scores, 0 if kernel == "hard" else scores * (1 - overlaps)
-            )
-        return scores, scores >= floor
-
-    return rule
+    sigma = _positive(call, "sigma") if kernel == "gaussian" else 0
+    return SoftRule(kernel, threshold, sigma, min_score)
 
 
 @_operation(
@@ -160,11 +150,9 @@ def _soft_rule(call: Call) -> Rule:
     "-> kept_scores:T[1] kept_boxes:pixels[2] classes:ints[1] kept_batch_indices:ints[1]",
 )
 def box_with_nms_limit(call: Call) -> list[Tensor]:
-    scores, classes, limit = (
-        call["scores"].real,
-        _class_count(call, "scores", 1),
-        call.integer("max_detections"),
-    )
+    scores = call["scores"].real
+    classes = _class_count(call, "scores", 1)
+    limit = call.integer("max_detections")
     count = scores.shape[0]
     boxes = proposals.ordered(ops.reshape(_shaped(call, "boxes", count, 4 * classes), (count, classes, 4)))
     which = _shaped(call, "batch_indices", count)
@@ -189,17 +177,16 @@ def detection_postprocessing(call: Call) -> list[Value]:
     if (classes := current().guards.fix(call["scores"].shape[2]) - 1) < 1:
         raise call.error("scores", "has no class besides the background")
     scores = ops.narrow(_shaped(call, "scores", *boxes.shape[:2], 1 + classes), 2, 1, classes)
-    rows, threshold = (
-        call.integer("max_detections", at_least=1),
-        _positive(call, "score_threshold", or_zero=True),
-    )
-    rule = drop_from(_positive(call, "iou_threshold", or_zero=True))
-    detector = Detector(lambda scores: scores > threshold, rule, rows)
+    rows = call.integer("max_detections", at_least=1)
+    threshold = _positive(call, "score_threshold", or_zero=True)
+    rule = HardRule(_positive(call, "iou_threshold", or_zero=True), drops_equal=True)
+    detector = Detector(rule, rows, threshold, accepts_equal=False)
     if call.flag("regular"):
-        found = detector.regular(boxes, scores, call.integer("boxes_per_class", at_least=1))
+        found = detect_by_class(detector, boxes, scores, call.integer("boxes_per_class", at_least=1))
     else:
         per_box = call.integer("classes_per_box", at_least=1)
-        found, rows = detector.fast(boxes, scores, min(per_box, classes)), rows * per_box
+        found = detect_by_box(detector, boxes, scores, min(per_box, classes))
+        rows *= per_box
     found = found.padded(rows)
     is_used = ops.cast(ops.iota(rows), dtypes.int32) < ops.unsqueeze(found.counts, 1)
     labels = ops.where(is_used, found.labels + int(call.flag("background_is_label")), 0)

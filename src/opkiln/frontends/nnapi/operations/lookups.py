@@ -1,17 +1,13 @@
 """Operations that find, hash, draw or unpack values."""
 
-import secrets
-from functools import partial
-
-import numpy as np
-
 from opkiln import ops
-from opkiln.errors import InputError
-from opkiln.frontends.mobile import lookups, philox
+from opkiln.frontends.mobile import lookups
 from opkiln.frontends.mobile.sparse import Compressed, Dense, Sparsity, block_sizes
 from opkiln.frontends.nnapi.operands import BOOL, FLOAT, INT, QUANT8, SCALED
 from opkiln.frontends.nnapi.registry import Call, Operands, operation
 from opkiln.graph import TensorType, Value, dtypes
+from opkiln.host import random
+from opkiln.host.lookups import Projection
 from opkiln.ops.checks import require_shape
 
 DENSE, SPARSE_CSR = 0, 1
@@ -51,7 +47,7 @@ def hashtable_lookup(call: Call) -> list[Value]:
     hashable=FLOAT + INT + QUANT8,
 )
 def lsh_projection(call: Call) -> Value:
-    kinds: dict[int, lookups.Projection] = {1: "signatures", 2: "bits", 3: "buckets"}
+    kinds: dict[int, Projection] = {1: "signatures", 2: "bits", 3: "buckets"}
     weights = call["weights"].real if "weights" in call else None
     return lookups.lsh_projection(
         call["seeds"].real, call["input"].stored, weights, call.choice("type", kinds)
@@ -64,18 +60,7 @@ def random_multinomial(call: Call) -> list[Value]:
     require_shape(seeds, (2,), str(call.named("seeds")[0]))
     result = TensorType(dtypes.int32, (logits.shape[0], count))
     shares = ops.softmax(ops.cast(logits, dtypes.float64))
-    return ops.host("multinomial", partial(_draw, count), shares, seeds, types=[result])
-
-
-def _draw(count: int, shares: np.ndarray, seeds: np.ndarray) -> list[np.ndarray]:
-    """The seeds determine the draws, unless both are 0."""
-    if np.isnan(shares).any():
-        raise InputError("each row of logits needs a largest value that is finite")
-    key, stream = seeds.tolist() if seeds.any() else (secrets.randbits(64), 0)
-    noise = philox.uniform(key, stream, len(shares) * count).reshape(-1, count)
-    rows = zip(shares.cumsum(1), noise, strict=True)
-    draws = [np.searchsorted(bounds, own * bounds[-1], "right") for bounds, own in rows]
-    return [np.array(draws, np.int32).reshape(-1, count)]
+    return ops.host(random.multinomial, shares, seeds, types=[result], count=count)
 
 
 @operation(

@@ -1,8 +1,5 @@
 """Conversions between element types."""
 
-from collections.abc import Callable
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto
@@ -13,6 +10,8 @@ from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
 from opkiln.frontends.onnx.tensors import element_type
 from opkiln.graph import DType, TensorType, Value, dtypes
+from opkiln.host import casts
+from opkiln.host.registry import HostOperator
 
 E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 _E8M0_BIAS, _E8M0_NAN = 127, 255
@@ -46,7 +45,7 @@ def bit_cast(x: Value, *, to: int) -> Value:
     if dtypes.string in (x.dtype, dtype) or _bit_width(x.dtype) != _bit_width(dtype):
         raise ModelError(f"cannot read {dtypes.name(x.dtype)} as {dtypes.name(dtype)}")
     if "c" in (x.dtype.kind, dtype.kind):
-        return ops.host("bitcast", lambda x: [x.view(dtype)], x, types=[TensorType(dtype, x.shape)])[0]
+        return ops.host(casts.bitcast, x, types=[TensorType(dtype, x.shape)], dtype=dtype)[0]
     return ops.bitcast(x, dtype)
 
 
@@ -60,13 +59,12 @@ def _convert(x: Value, dtype: DType, saturate: bool, round_mode: str, opset: int
     if x.dtype == dtype:
         return ops.rounding_cast(x, dtype)
     if dtype == dtypes.string:
-        return _to_text(x)
-    if x.dtype == dtypes.string:
-        x = (
-            _map(_parse_integer, x, dtypes.uint64)
-            if dtypes.is_integer(dtype)
-            else _map(float, x, dtypes.float64)
-        )
+        to_text = casts.floats_to_text if dtypes.is_float(x.dtype) else casts.integers_to_text
+        return _cast_on_host(to_text, ops.widen(x), dtype)
+    if x.dtype == dtypes.string and dtypes.is_integer(dtype):
+        x = _cast_on_host(casts.text_to_integers, x, dtypes.uint64)
+    elif x.dtype == dtypes.string:
+        x = _cast_on_host(casts.text_to_floats, x, dtypes.float64)
     if dtype == E8M0:
         return _to_power_of_two(x, saturate, round_mode)
     if saturate and dtype.name.startswith("float8"):
@@ -74,7 +72,7 @@ def _convert(x: Value, dtype: DType, saturate: bool, round_mode: str, opset: int
     elif dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and _bit_width(dtype) < 8:
         # Out of range is undefined, and the standard's examples hold whatever `ml_dtypes` makes of it.
         types = [TensorType(dtype, x.shape)]
-        return ops.host("cast", lambda wide: [wide.astype(dtype)], ops.widen(x), types=types)[0]
+        return ops.host(casts.cast, ops.widen(x), types=types, dtype=dtype)[0]
     return ops.rounding_cast(x, dtype)
 
 
@@ -97,25 +95,5 @@ def _to_power_of_two(x: Value, saturate: bool, round_mode: str) -> Value:
     return ops.bitcast(ops.cast(ops.where(is_number, code, _E8M0_NAN), dtypes.uint8), E8M0)
 
 
-def _to_text(x: Value) -> Value:
-    spell = _spell_float if dtypes.is_float(x.dtype) else lambda number: str(int(number))
-    return _map(spell, ops.widen(x), dtypes.string)
-
-
-def _spell_float(number: np.floating) -> str:
-    """The fewest digits that read back as the same number."""
-    text = np.format_float_positional(number, trim="-")
-    return {"nan": "NaN", "inf": "INF", "-inf": "-INF"}.get(text, text)
-
-
-def _parse_integer(text: str) -> int:
-    """Modulo 2**64, from where a cast wraps it to any integer type. A fraction is cut off."""
-    is_whole = text.strip().lstrip("+-").isdigit()
-    return int(text if is_whole else float(text)) % (1 << 64)
-
-
-def _map(function: Callable[[Any], Any], x: Value, dtype: DType) -> Value:
-    def run(array: np.ndarray) -> list[np.ndarray]:
-        return [np.fromiter(map(function, array.flat), dtype, array.size).reshape(array.shape)]
-
-    return ops.host("cast", run, x, types=[TensorType(dtype, x.shape)])[0]
+def _cast_on_host(conversion: HostOperator, x: Value, dtype: DType) -> Value:
+    return ops.host(conversion, x, types=[TensorType(dtype, x.shape)], label="cast")[0]

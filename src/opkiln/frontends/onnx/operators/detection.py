@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from opkiln import ops
-from opkiln.errors import InputError, ModelError
+from opkiln.errors import ModelError
 from opkiln.frontends import regions
-from opkiln.frontends.boxes import drop_above, suppress
 from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Value, dtypes
+from opkiln.host import detection
 from opkiln.ops.checks import require_equal, require_float, require_shape
 
 
@@ -85,24 +83,13 @@ def non_max_suppression(
     eligible = ops.full(scores.shape, True, dtypes.bool_)
     if score_threshold is not None:
         eligible = scores > ops.reshape(score_threshold, ())
-    limit, overlap = (
-        ops.constant(0) if given is None else ops.reshape(given, ())
-        for given in (max_output_boxes_per_class, iou_threshold)
-    )
+    limit, overlap = _scalar_or_zero(max_output_boxes_per_class), _scalar_or_zero(iou_threshold)
     corners = ops.concat([lows, highs], -1)
-    (selected,) = ops.host("non_max_suppression", _select_boxes, corners, scores, eligible, limit, overlap)
+    (selected,) = ops.host(
+        detection.select_per_class, corners, scores, eligible, limit, overlap, label="non_max_suppression"
+    )
     return ops.reshape(selected, (selected.shape[0], 3))
 
 
-def _select_boxes(
-    boxes: np.ndarray, scores: np.ndarray, eligible: np.ndarray, limit: np.ndarray, max_overlap: np.ndarray
-) -> list[np.ndarray]:
-    """Rows of (image, class, box)."""
-    if not 0 <= max_overlap <= 1:
-        raise InputError(f"iou_threshold must lie between 0 and 1, not {max_overlap}")
-    selected, rule = [], drop_above(float(max_overlap))
-    for image, label in np.argwhere(eligible.any(-1)):
-        candidates = np.flatnonzero(eligible[image, label])
-        chosen, _ = suppress(boxes[image], scores[image, label], candidates, int(limit), rule)
-        selected += [(image, label, box) for box in chosen]
-    return [np.array(selected, np.int64).reshape(-1, 3)]
+def _scalar_or_zero(given: Value | None) -> Value:
+    return ops.constant(0) if given is None else ops.reshape(given, ())

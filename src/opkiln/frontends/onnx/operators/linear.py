@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import TensorType, Value, current, dtypes
+from opkiln.host import matrices
 from opkiln.ops.checks import require_equal, require_float, require_same_type, require_shape
 from opkiln.ops.indexing import as_indices
 
@@ -91,8 +90,4 @@ def det(x: Value) -> list[Value]:
     if x.rank < 2:
         raise ModelError(f"expected matrices, not rank {x.rank}")
     require_equal(x.shape[-2], x.shape[-1], "the sides of a square matrix")
-
-    def determinants(matrices: np.ndarray) -> list[np.ndarray]:
-        return [np.linalg.det(matrices.astype(np.float64)).astype(matrices.dtype)]
-
-    return ops.host("det", determinants, x, types=[TensorType(x.dtype, x.shape[:-2])])
+    return ops.host(matrices.det, x, types=[TensorType(x.dtype, x.shape[:-2])])

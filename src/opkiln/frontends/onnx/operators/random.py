@@ -4,48 +4,37 @@ Each node has a stream of its own, which goes on from call to call. With a seed 
 `RandomState`, which NumPy promises never to change, and every new session starts it afresh.
 """
 
-import zlib
 from collections.abc import Callable, Sequence
-from contextvars import Context, ContextVar, copy_context
-from functools import cache
 
 import numpy as np
-from numpy.random import PCG64, RandomState
 
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
-from opkiln.frontends.onnx.syntax import OnnxNode
 from opkiln.frontends.onnx.tensors import element_type
 from opkiln.graph import Dim, DType, TensorType, Value, dtypes
+from opkiln.host import random
 from opkiln.ops.checks import require_extents, require_float
 
-Distribution = Callable[[RandomState, list[int]], np.ndarray]
 
-_override: ContextVar[Callable[[OnnxNode], RandomState] | None] = ContextVar("override", default=None)
-
-
-def seeded(*entropy: int) -> Context:
-    """Calls run in this context draw from streams that only these numbers and the nodes' names determine."""
-    streams = cache(lambda node: RandomState(PCG64([*entropy, zlib.crc32(node.label.encode())])))
-    context = copy_context()
-    context.run(_override.set, streams)
-    return context
-
-
-def _noise(distribution: Distribution, shape: Sequence[Dim], seed: float | None, node: NodeContext) -> Value:
+def _noise(
+    distribution: random.Distribution, shape: Sequence[Dim], seed: float | None, node: NodeContext
+) -> Value:
     require_extents(tuple(shape))
     if seed is not None and not np.isfinite(seed):
         raise ModelError(f"the seed must be finite, not {seed}")
     syntax = node.syntax
-    syntax.stream = stream = syntax.stream or RandomState(None if seed is None else int(seed) % (1 << 32))
-
-    def draw(sizes: np.ndarray) -> list[np.ndarray]:
-        override = _override.get()
-        return [np.asarray(distribution(override(syntax) if override else stream, sizes.tolist()))]
-
-    return ops.host("random", draw, ops.from_dims(shape), types=[TensorType(dtypes.float64, tuple(shape))])[0]
+    if syntax.stream is None:
+        syntax.stream = random.Stream(syntax.label, None if seed is None else int(seed) % (1 << 32))
+    return ops.host(
+        random.draw,
+        ops.from_dims(shape),
+        types=[TensorType(dtypes.float64, tuple(shape))],
+        label="random",
+        stream=syntax.stream,
+        distribution=distribution,
+    )[0]
 
 
 def _type_or_that_of(code: int | None, like: Value) -> DType:
@@ -70,7 +59,7 @@ def random_normal_like(
     seed: float | None = None,
     node: NodeContext,
 ) -> Value:
-    noise = _noise(RandomState.standard_normal, like.shape, seed, node)
+    noise = _noise("normal", like.shape, seed, node)
     return ops.cast(mean + scale * noise, _type_or_that_of(dtype, like))
 
 
@@ -84,7 +73,7 @@ def random_uniform_like(
     seed: float | None = None,
     node: NodeContext,
 ) -> Value:
-    noise = _noise(RandomState.random_sample, like.shape, seed, node)
+    noise = _noise("uniform", like.shape, seed, node)
     result = ops.rounding_cast(low + (high - low) * noise, _type_or_that_of(dtype, like))
     require_float(result, "a uniform distribution")
     reaches_end = ops.equal(result, ops.constant(high, result.dtype))  # which is excluded, but rounding can
@@ -99,7 +88,7 @@ _without_input("RandomUniform", random_uniform_like)
 def bernoulli(
     probability: Value, *, dtype: int | None = None, seed: float | None = None, node: NodeContext
 ) -> Value:
-    noise = _noise(RandomState.random_sample, probability.shape, seed, node)
+    noise = _noise("uniform", probability.shape, seed, node)
     return ops.cast(noise < ops.cast(probability, dtypes.float64), _type_or_that_of(dtype, probability))
 
 
@@ -110,7 +99,7 @@ def multinomial(
     if logits.rank != 2:
         raise ModelError(f"expected logits of rank 2, not {logits.rank}")
     bounds = ops.accumulate("add", ops.softmax(ops.cast(logits, dtypes.float64)), -1)
-    noise = _noise(RandomState.random_sample, (logits.shape[0], sample_size), seed, node)
+    noise = _noise("uniform", (logits.shape[0], sample_size), seed, node)
     # The last bound is 1 only up to rounding, so the draws are scaled to it.
     draws = noise * ops.take(bounds, ops.from_dims([-1]), 1)
     passed = ops.unsqueeze(bounds, 1) <= ops.unsqueeze(draws, 2)
@@ -140,6 +129,6 @@ def dropout(
         return dropout_1(x, node=node)
     share = ops.constant(0.5) if ratio is None else ops.reshape(ops.cast(ratio, dtypes.float64), ())
     share = ops.require(share, (share >= 0) & (share < 1), "the ratio must be at least 0 and less than 1")
-    kept = _noise(RandomState.random_sample, x.shape, seed, node) >= share
+    kept = _noise("uniform", x.shape, seed, node) >= share
     wide = ops.widen(x)
     return [ops.cast(ops.where(kept, wide * ops.cast(1 / (1 - share), wide.dtype), 0), x.dtype), kept]

@@ -1,17 +1,14 @@
 """Operators that choose elements by their values. The host finds the places, and kernels fetch from them."""
 
-import math
-
-import numpy as np
-
 from opkiln import ops
 from opkiln.frontends.onnx.registry import operator
 from opkiln.graph import Dim, Value, dims, dtypes
+from opkiln.host import selection
 from opkiln.ops.checks import require_shape
 
 
 def _true_places(x: Value) -> Value:
-    return ops.host("nonzero", lambda x: [np.flatnonzero(x)], x)[0]
+    return ops.host(selection.nonzero, x)[0]
 
 
 @operator("Compress")
@@ -37,20 +34,9 @@ def non_zero(x: Value) -> Value:
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     x, axis = (ops.flatten(x), 0) if axis is None else (x, axis)
     items = ops.widen(ops.move_axis(x, axis, 0))
-    firsts, inverse, counts = ops.host("unique", lambda items: _group(items, bool(sorted)), items)
+    firsts, inverse, counts = ops.host(selection.group_equal, items, label="unique", by_value=bool(sorted))
     inverse, counts = ops.relabel(inverse, items.shape[:1]), ops.relabel(counts, firsts.shape)
     return [ops.take(x, firsts, axis), firsts, inverse, counts]
-
-
-def _group(items: np.ndarray, by_value: bool) -> list[np.ndarray]:
-    """Groups equal items: where each group first occurs, each item's group, and the groups' sizes."""
-    if items.ndim > 1:
-        # NumPy compares rows of numbers only, so each element is replaced by its rank.
-        ranks = np.unique(items.ravel(), return_inverse=True)[1]
-        items = ranks.reshape(len(items), math.prod(items.shape[1:]))
-    _, firsts, inverse, counts = np.unique(items, True, True, True, axis=0 if items.ndim > 1 else None)
-    order = np.arange(len(firsts)) if by_value else np.argsort(firsts)
-    return [firsts[order], np.argsort(order)[inverse.ravel()], counts[order]]
 
 
 @operator("TopK")

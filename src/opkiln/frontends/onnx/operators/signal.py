@@ -2,14 +2,13 @@
 
 import math
 
-import numpy as np
-
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.tensors import element_type
 from opkiln.graph import Dim, TensorType, Value, current, dims, dtypes
+from opkiln.host import spectra
 from opkiln.ops.checks import misfit, normalize_axis, require_float, require_shape
 
 
@@ -33,15 +32,18 @@ def _fourier(x: Value, length: Dim | None, axis: int, inverse: int, onesided: in
     _require_positive(length, "the length of a transform")
     shape = [*x.shape[:-1], 1 if to_real else 2]
     shape[axis] = length // 2 + 1 if onesided and not inverse else length
-    name = ("i" if inverse else "") + ("rfft" if onesided else "fft")
-
-    def transform(signal: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
-        wide = dtypes.arithmetic_type(signal.dtype)
-        numbers = np.ascontiguousarray(signal, wide).view(np.result_type(wide, 1j) if parts == 2 else wide)
-        result = getattr(np.fft, name)(numbers, int(count), axis)
-        return [np.ascontiguousarray(result).view(result.real.dtype).astype(signal.dtype)]
-
-    return ops.host(name, transform, x, ops.from_dims(length), types=[TensorType(x.dtype, tuple(shape))])[0]
+    transform = "rfft" if onesided else "fft"
+    if inverse:
+        transform = f"i{transform}"
+    return ops.host(
+        spectra.fourier,
+        x,
+        ops.from_dims(length),
+        types=[TensorType(x.dtype, tuple(shape))],
+        label=transform,
+        transform=transform,
+        axis=axis,
+    )[0]
 
 
 @operator("DFT", since=17)

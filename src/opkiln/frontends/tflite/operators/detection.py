@@ -1,29 +1,25 @@
 """Object detection: non-maximum suppression, alone or as the last step of a single-shot detector."""
 
-from functools import partial
-from typing import Any
-
-import numpy as np
-
 from opkiln import ops
-from opkiln.errors import InputError, ModelError
-from opkiln.frontends.boxes import drop_above, suppress
-from opkiln.frontends.mobile.detection import Detector, decode_boxes
+from opkiln.errors import ModelError
+from opkiln.frontends.mobile.detection import decode_boxes, detect_by_box, detect_by_class
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.checks import MAX_IMPLIED_ELEMENTS
 from opkiln.frontends.tflite.custom_options import FlexOptions
 from opkiln.frontends.tflite.registry import operator
 from opkiln.frontends.tflite.scope import Node
 from opkiln.graph import TensorType, Value, current, dtypes
+from opkiln.host import detection
+from opkiln.host.boxes import HardRule
 from opkiln.ops.checks import require_equal, require_extents, require_float, require_shape
 
 
 @operator("CUSTOM:TFLite_Detection_PostProcess")
 def detection_post_process(offsets: Tensor, scores: Tensor, anchors: Tensor, *, node: Node) -> list[Value]:
     options = FlexOptions(node.custom_options)
-    classes, most, per_box = map(
-        options.count, ("num_classes", "max_detections", "max_classes_per_detection")
-    )
+    classes = options.count("num_classes")
+    most = options.count("max_detections")
+    per_box = options.count("max_classes_per_detection")
     least_score, most_overlap = options.number("nms_score_threshold"), options.number("nms_iou_threshold")
     if not 0 < most_overlap <= 1:
         raise ModelError(f"option 'nms_iou_threshold' must be above 0 and at most 1, not {most_overlap:g}")
@@ -38,14 +34,14 @@ def detection_post_process(offsets: Tensor, scores: Tensor, anchors: Tensor, *, 
 
     boxes = decode_boxes(offsets.real, anchors.real, [options.number(f"{side}_scale") for side in "yxhw"])
     of_objects = ops.narrow(scores.real, 2, background, classes)
-    detector = Detector(lambda scores: scores >= least_score, drop_above(most_overlap), most)
+    detector = detection.Detector(HardRule(most_overlap), most, least_score, accepts_equal=True)
     if options.number("use_regular_nms", 0):
         per_class = options.count("detections_per_class", 100)
-        found = detector.regular(boxes, of_objects, per_class).padded(most * per_box)
+        found = detect_by_class(detector, boxes, of_objects, per_class).padded(most * per_box)
         counts = found.counts
     else:
         filled = min(per_box, classes)
-        found = detector.fast(boxes, of_objects, filled).padded(per_box, group=filled)
+        found = detect_by_box(detector, boxes, of_objects, filled).padded(per_box, group=filled)
         counts = found.counts / filled  # of boxes, not of rows
     return [ops.cast(x, dtypes.float32) for x in (found.boxes, found.labels, found.scores, counts)]
 
@@ -74,18 +70,6 @@ def non_max_suppression_v5(
     corners = ops.concat([ops.minimum(first, second), ops.maximum(first, second)], -1)
     numbers = (ops.reshape(x, ()) for x in (limit, iou_threshold, score_threshold, sigma))
     types = [TensorType(dtypes.int32, shape), TensorType(scores.dtype, shape), TensorType(dtypes.int32, ())]
-    return ops.host("non_max_suppression", _choose, corners, scores, *numbers, types=types)
-
-
-def _choose(boxes: np.ndarray, scores: np.ndarray, *numbers: np.ndarray) -> list[Any]:
-    limit, iou_threshold, score_threshold, sigma = (number.item() for number in numbers)
-    if sigma < 0:
-        raise InputError(f"soft_nms_sigma cannot be negative, as {sigma:g} is")
-
-    def rule(scores: np.ndarray, overlaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        decayed = scores * np.exp(-0.5 / sigma * overlaps * overlaps) if sigma else scores
-        return decayed, (overlaps < iou_threshold) & (decayed > score_threshold)
-
-    chosen, kept = suppress(boxes, scores, np.flatnonzero(scores > score_threshold), limit, rule)
-    padded = partial(np.pad, pad_width=(0, limit - len(chosen)))
-    return [padded(chosen.astype(np.int32)), padded(kept), np.int32(len(chosen))]
+    return ops.host(
+        detection.select_padded, corners, scores, *numbers, types=types, label="non_max_suppression"
+    )

@@ -1,7 +1,5 @@
 """Gathering, scattering, segments, and operators whose result has a size that depends on the data."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from opkiln import ops
@@ -10,6 +8,7 @@ from opkiln.frontends.tflite.operators.shapes import shape_in
 from opkiln.frontends.tflite.registry import operator
 from opkiln.frontends.tflite.scope import Node
 from opkiln.graph import Dim, Value, dims, dtypes
+from opkiln.host import selection
 from opkiln.ops.checks import normalize_axis, require_equal, require_extents, require_shape
 from opkiln.ops.indexing import OUT_OF_RANGE, as_indices
 from opkiln.ops.reduction import identity
@@ -153,17 +152,11 @@ for _name, _function in {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"
 
 @operator("WHERE")
 def where(condition: Value) -> list[Value]:
-    return ops.host("where", lambda x: [np.argwhere(x).astype(np.int64)], condition)
+    return ops.host(selection.where, condition)
 
 
 @operator("UNIQUE")
 def unique(x: Value, *, node: Node) -> list[Value]:
     require_equal(x.rank, 1, "the rank of the input")
     index_type = node.results[-1].dtype if node.results else dtypes.int32
-
-    def in_order_of_appearance(array: np.ndarray) -> Sequence[np.ndarray]:
-        values, firsts, inverse = np.unique(array, return_index=True, return_inverse=True, equal_nan=False)
-        order = np.argsort(firsts)
-        return values[order], np.argsort(order)[inverse].astype(index_type)
-
-    return ops.host("unique", in_order_of_appearance, x)
+    return ops.host(selection.unique, x, index_type=index_type)

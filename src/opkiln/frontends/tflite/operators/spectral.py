@@ -1,16 +1,13 @@
 """The Fourier transform and complex numbers. No kernel computes on those, so these are host operators."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.tflite.registry import operator
 from opkiln.graph import DType, TensorType, Value, dtypes
+from opkiln.host import casts, spectra
 from opkiln.ops.checks import require_float, require_same_type, require_shape
-
-_ARITHMETIC: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 
 
 @operator("RFFT2D")
@@ -22,37 +19,36 @@ def rfft_2d(x: Value, lengths: Value) -> list[Value]:
     if x.rank < 2 or min(height, width) < 1:
         raise ModelError(f"cannot transform {height} x {width} elements of a tensor of rank {x.rank}")
     result = TensorType(np.dtype(np.complex64), (*x.shape[:-2], height, width // 2 + 1))
-
-    def transform(array: np.ndarray) -> list[np.ndarray]:
-        return [np.fft.rfft2(array.astype(np.float64), (height, width)).astype(result.dtype)]
-
-    return ops.host("rfft2d", transform, x, types=[result])
+    return ops.host(spectra.rfft2d, x, types=[result], lengths=(height, width))
 
 
 def complex_arithmetic(function: str, a: Value, b: Value) -> Value:
     require_same_type(a, b)
     result = TensorType(a.dtype, ops.broadcast_shapes(a.shape, b.shape))
-    return ops.host(function, lambda x, y: [_ARITHMETIC[function](x, y)], a, b, types=[result])[0]
+    return ops.host(spectra.complex_arithmetic, a, b, types=[result], label=function, function=function)[0]
 
 
 def complex_cast(x: Value, dtype: DType) -> Value:
     """A cast to a real type keeps the real part."""
-
-    def convert(array: np.ndarray) -> list[np.ndarray]:
-        return [(array if dtype.kind == "c" else array.real).astype(dtype)]
-
-    return ops.host("cast", convert, x, types=[TensorType(dtype, x.shape)])[0]
+    return ops.host(casts.cast, x, types=[TensorType(dtype, x.shape)], dtype=dtype)[0]
 
 
-def _real_function(name: str, function: Callable[[np.ndarray], np.ndarray]) -> None:
-    @operator(name)
-    def lower(x: Value) -> list[Value]:
-        if x.dtype.kind != "c":
-            raise ModelError(f"expected complex numbers, not {dtypes.name(x.dtype)}")
-        result = TensorType(np.finfo(x.dtype).dtype, x.shape)
-        return ops.host(name.lower(), lambda array: [np.array(function(array))], x, types=[result])
+@operator("REAL")
+def real(x: Value) -> list[Value]:
+    return ops.host(spectra.real, x, types=[_type_of_parts(x)])
 
 
-_real_function("REAL", np.real)
-_real_function("IMAG", np.imag)
-_real_function("COMPLEX_ABS", np.abs)
+@operator("IMAG")
+def imag(x: Value) -> list[Value]:
+    return ops.host(spectra.imag, x, types=[_type_of_parts(x)])
+
+
+@operator("COMPLEX_ABS")
+def complex_abs(x: Value) -> list[Value]:
+    return ops.host(spectra.complex_abs, x, types=[_type_of_parts(x)])
+
+
+def _type_of_parts(x: Value) -> TensorType:
+    if x.dtype.kind != "c":
+        raise ModelError(f"expected complex numbers, not {dtypes.name(x.dtype)}")
+    return TensorType(np.finfo(x.dtype).dtype, x.shape)

@@ -1,7 +1,5 @@
 """Hash tables, such as a vocabulary. They are filled once from constants, so they are no state."""
 
-import numpy as np
-
 from opkiln import ops
 from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.tflite.registry import operator
@@ -9,6 +7,7 @@ from opkiln.frontends.tflite.scope import Node
 from opkiln.frontends.tflite.state import name_of
 from opkiln.frontends.tflite.syntax import Operation
 from opkiln.graph import TensorType, Value, dtypes
+from opkiln.host import lookups
 
 
 def _table_key(operation: Operation) -> str:
@@ -50,10 +49,5 @@ def hashtable_size(handle: Value, *, node: Node) -> Value:
 
 @operator("HASHTABLE_FIND")
 def hashtable_find(handle: Value, keys: Value, default: Value, *, node: Node) -> list[Value]:
-    entries = _entries(handle, node)
-
-    def find(wanted: np.ndarray, missing: np.ndarray) -> list[np.ndarray]:
-        found = [entries.get(key, missing.flat[0]) for key in wanted.ravel().tolist()]
-        return [np.array(found, missing.dtype).reshape(wanted.shape)]
-
-    return ops.host("hashtable_find", find, keys, default, types=[TensorType(default.dtype, keys.shape)])
+    types = [TensorType(default.dtype, keys.shape)]
+    return ops.host(lookups.hashtable_find, keys, default, types=types, entries=_entries(handle, node))

@@ -1,17 +1,16 @@
 """Looking values up in tables, and converting between maps and tensors."""
 
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from opkiln import ops
-from opkiln.errors import InputError, ModelError
-from opkiln.frontends.model import TypedMap
+from opkiln.errors import ModelError
 from opkiln.frontends.onnx.operators.ml.common import as_rows, either, ml_operator
 from opkiln.graph import TensorType, Value, dims, dtypes
 from opkiln.graph.evaluate import require_memory
+from opkiln.host import lookups, maps
 from opkiln.ops.checks import require_equal
 
 
@@ -19,16 +18,7 @@ def _places(x: Value, keys: np.ndarray) -> Value:
     """Where each element is among `keys`, or `len(keys)`. The last of equal keys wins; NaN equals NaN."""
     if (x.dtype == dtypes.string) != (keys.dtype == dtypes.string):
         raise ModelError(f"cannot look {dtypes.name(x.dtype)} values up among {dtypes.name(keys.dtype)} keys")
-    absent = len(keys)
-    table = {key if key == key else None: place for place, key in enumerate(keys.tolist())}
-
-    def find(items: np.ndarray) -> list[np.ndarray]:
-        places = np.fromiter(map(table.get, items.ravel().tolist(), repeat(absent)), np.int64, items.size)
-        if None in table:
-            places[np.isnan(items).ravel()] = table[None]
-        return [places.reshape(items.shape)]
-
-    return ops.host("look_up", find, x, types=[TensorType(dtypes.int64, x.shape)])[0]
+    return ops.host(lookups.look_up, x, types=[TensorType(dtypes.int64, x.shape)], keys=keys)[0]
 
 
 def _translate(x: Value, keys: np.ndarray, values: np.ndarray, default: Any) -> Value:
@@ -84,11 +74,10 @@ def label_encoder(
 
 def _table(attributes: dict[str, Any], role: str) -> np.ndarray:
     forms = {"floats": np.float32, "int64s": np.int64, "strings": object, "tensor": None}
-    found = [
-        np.asarray(attributes[name], forms[form])
-        for form in forms
-        if (name := f"{role}_{form}") in attributes
-    ]
+    found = []
+    for form, dtype in forms.items():
+        if f"{role}_{form}" in attributes:
+            found.append(np.asarray(attributes[f"{role}_{form}"], dtype))
     if len(found) != 1:
         raise ModelError(f"the {role} must be given exactly once")
     return found[0].ravel()
@@ -112,11 +101,7 @@ def zip_map(
     labels = either(classlabels_int64s, classlabels_strings, "labels").tolist()
     x = as_rows(x, dtypes.float32)
     require_equal(x.shape[1], len(labels), "the number of scores and of labels")
-
-    def run(scores: np.ndarray) -> list[Any]:
-        return [[dict(zip(labels, row, strict=True)) for row in scores.tolist()]]
-
-    return ops.host("zip_map", run, x, types=[TensorType(dtypes.opaque, ())])[0]
+    return ops.host(maps.zip_map, x, types=[TensorType(dtypes.opaque, ())], keys=labels)[0]
 
 
 @ml_operator("DictVectorizer")
@@ -124,33 +109,17 @@ def dict_vectorizer(
     x: Value, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()
 ) -> Value:
     vocabulary = either(int64_vocabulary, string_vocabulary, "vocabulary").tolist()
-
-    def run(entries: TypedMap) -> list[np.ndarray]:
-        absent = "" if entries.dtype == dtypes.string else 0
-        return [np.array([[entries.get(key, absent) for key in vocabulary]], entries.dtype)]
-
-    return ops.relabel(ops.host("dict_vectorizer", run, _as_map(x))[0], (1, len(vocabulary)))
+    (row,) = ops.host(maps.dict_vectorizer, _as_map(x), vocabulary=vocabulary)
+    return ops.relabel(row, (1, len(vocabulary)))
 
 
 @ml_operator("CastMap")
 def cast_map(x: Value, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Value:
-    targets: dict[str, Any] = {
-        "TO_FLOAT": (np.float32, float, 0),
-        "TO_INT64": (np.int64, int, 0),
-        "TO_STRING": (object, lambda item: item if isinstance(item, str) else f"{item:f}", "0.f"),
-    }
-    if cast_to not in targets or map_form not in ("DENSE", "SPARSE"):
+    if cast_to not in maps.CASTS or map_form not in ("DENSE", "SPARSE"):
         raise ModelError(f"unknown cast_to {cast_to!r} or map_form {map_form!r}")
-    dtype, convert, absent = targets[cast_to]
     require_memory(TensorType(dtypes.int64, (max_map if map_form == "SPARSE" else 0,)), dims.example)
-
-    def run(entries: dict[int, Any]) -> list[np.ndarray]:
-        if map_form == "SPARSE" and min(entries, default=0) < 0:
-            raise InputError(f"the key {min(entries)} is negative")
-        keys = sorted(entries) if map_form == "DENSE" else range(max_map)
-        return [np.array([[convert(entries[key]) if key in entries else absent for key in keys]], dtype)]
-
-    return ops.host("cast_map", run, _as_map(x))[0]
+    width = max_map if map_form == "SPARSE" else None
+    return ops.host(maps.cast_map, _as_map(x), cast_to=cast_to, width=width)[0]
 
 
 def _as_map(x: Value) -> Value:

@@ -18,6 +18,7 @@ from opkiln.frontends.onnx.operators.ml.common import (
 )
 from opkiln.frontends.onnx.operators.ranks import require_rank_at_least
 from opkiln.graph import TensorType, Value, current, dtypes
+from opkiln.host import matrices
 
 
 def _affine(x: Value, weights: np.ndarray, offsets: Sequence[float] = ()) -> Value:
@@ -142,7 +143,7 @@ def svm_classifier(
     if prob_a:
         wins = ops.sigmoid(-(scores * np.array(prob_a) + np.array(prob_b)))
         result = TensorType(dtypes.float32, (scores.shape[0], classes))
-        (scores,) = ops.host("couple_pairs", lambda p: [_couple(p, classes)], wins, types=[result])
+        (scores,) = ops.host(matrices.couple_pairs, wins, types=[result], classes=classes)
     elif classes == 2:
         scores = both_classes(scores, False)
     return [best_label(votes, labels), transform(scores, post_transform)]
@@ -160,29 +161,3 @@ def _contest_weights(coefficients: np.ndarray, vectors_per_class: Sequence[int])
             for i, j in combinations(classes, 2)
         ]
     )
-
-
-def _couple(wins: np.ndarray, classes: int) -> np.ndarray:
-    """Class probabilities from pairwise ones: the second method of Wu, Lin and Weng (2004).
-
-    It minimises p'Qp one coordinate at a time. A row stops where LIBSVM would: early enough to show.
-    """
-    first, second = np.triu_indices(classes, 1)
-    beats = np.zeros((len(wins), classes, classes))
-    beats[:, first, second] = np.clip(wins, 1e-7, 1 - 1e-7)
-    beats[:, second, first] = 1 - beats[:, first, second]
-    q = np.eye(classes) * np.square(beats).sum(1, keepdims=True) - beats * beats.swapaxes(1, 2)
-    p = np.full((len(wins), classes), 1 / classes)
-
-    def excess() -> np.ndarray:
-        gradient = np.einsum("nij,nj->ni", q, p)
-        return gradient - (p * gradient).sum(1, keepdims=True)
-
-    for _ in range(100):
-        unsettled = np.abs(excess()).max(1) >= 0.005 / classes
-        if not unsettled.any():
-            break
-        for i in range(classes):
-            p[:, i] -= unsettled * excess()[:, i] / q[:, i, i]
-            p /= p.sum(1, keepdims=True)
-    return p.astype(np.float32)

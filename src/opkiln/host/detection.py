@@ -1,0 +1,174 @@
+"""The operators of object detectors that choose among boxes. Each format frames the choice in its own way."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkiln.errors import InputError
+from opkiln.host.boxes import DecayRule, HardRule, Rule, suppress
+from opkiln.host.registry import host_operator
+from opkiln.records import record
+
+
+@host_operator
+def select_per_class(
+    boxes: np.ndarray, scores: np.ndarray, eligible: np.ndarray, limit: np.ndarray, max_overlap: np.ndarray
+) -> list[np.ndarray]:
+    """ONNX's NonMaxSuppression: rows of (image, class, box)."""
+    if not 0 <= max_overlap <= 1:
+        raise InputError(f"iou_threshold must lie between 0 and 1, not {max_overlap}")
+    rule = HardRule(float(max_overlap))
+    selected = []
+    for image, label in np.argwhere(eligible.any(-1)):
+        candidates = np.flatnonzero(eligible[image, label])
+        chosen, _ = suppress(boxes[image], scores[image, label], candidates, int(limit), rule)
+        selected += [(image, label, box) for box in chosen]
+    return [np.array(selected, np.int64).reshape(-1, 3)]
+
+
+@host_operator
+def select_padded(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    limit: np.ndarray,
+    iou_threshold: np.ndarray,
+    score_threshold: np.ndarray,
+    sigma: np.ndarray,
+) -> list[Any]:
+    """TFLite's NON_MAX_SUPPRESSION: indices and scores, padded with zeros to `limit`, and their number."""
+    rule = DecayRule(iou_threshold.item(), score_threshold.item(), sigma.item())
+    if rule.sigma < 0:
+        raise InputError(f"soft_nms_sigma cannot be negative, as {rule.sigma:g} is")
+    chosen, kept = suppress(boxes, scores, np.flatnonzero(scores > rule.score_threshold), limit.item(), rule)
+    padding = (0, limit.item() - len(chosen))
+    return [np.pad(chosen.astype(np.int32), padding), np.pad(kept, padding), np.int32(len(chosen))]
+
+
+class _Objects(NamedTuple):
+    """The objects of one image, the best first."""
+
+    rows: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+
+
+def _suppress_by_class(
+    boxes: np.ndarray, scores: np.ndarray, eligible: np.ndarray, limit: int | None, rule: Rule
+) -> _Objects:
+    """Scores are `[row, class]` and boxes `[row, class, 4]`. Among equal scores the earlier class wins."""
+    parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, scores.dtype))]
+    for label in np.flatnonzero(eligible.any(0)):
+        rows, kept = suppress(
+            boxes[:, label], scores[:, label], np.flatnonzero(eligible[:, label]), limit, rule
+        )
+        parts.append((rows, np.full(len(rows), label), kept))
+    rows, labels, kept = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(-kept, kind="stable")
+    return _Objects(rows[order], labels[order], kept[order])
+
+
+@record
+@dataclass(frozen=True)
+class Detector:
+    """The settings of a single-shot detector's last step."""
+
+    rule: Rule
+    max_detections: int
+    score_threshold: float
+    accepts_equal: bool
+    """Whether a score of exactly the threshold is enough."""
+
+    def is_eligible(self, scores: np.ndarray) -> np.ndarray:
+        return scores >= self.score_threshold if self.accepts_equal else scores > self.score_threshold
+
+
+@host_operator
+def detect_by_class(
+    boxes: np.ndarray, scores: np.ndarray, *, detector: Detector, per_class: int
+) -> list[np.ndarray]:
+    limit = min(per_class, detector.max_detections)
+    found = []
+    for image_boxes, image_scores in zip(boxes, scores, strict=True):
+        class_boxes = np.broadcast_to(image_boxes[:, None], (*image_scores.shape, 4))
+        eligible = detector.is_eligible(image_scores)
+        found.append(_suppress_by_class(class_boxes, image_scores, eligible, limit, detector.rule))
+    return _as_tables(found, boxes, scores.dtype, detector.max_detections)
+
+
+@host_operator
+def detect_by_box(
+    boxes: np.ndarray, scores: np.ndarray, *, detector: Detector, per_box: int
+) -> list[np.ndarray]:
+    found = []
+    for image_boxes, image_scores in zip(boxes, scores, strict=True):
+        best = image_scores.max(1)
+        candidates = np.flatnonzero(detector.is_eligible(best))
+        chosen, _ = suppress(image_boxes, best, candidates, detector.max_detections, detector.rule)
+        rows = np.repeat(chosen, per_box)
+        labels = np.argsort(-image_scores[chosen], kind="stable")[:, :per_box].ravel()
+        found.append(_Objects(rows, labels, image_scores[rows, labels]))
+    return _as_tables(found, boxes, scores.dtype, detector.max_detections * per_box)
+
+
+def _as_tables(
+    found: list[_Objects], boxes: np.ndarray, score_type: np.dtype, length: int
+) -> list[np.ndarray]:
+    """Boxes, labels and scores in `length` rows for each image, and how many of those rows are used."""
+    corners = np.zeros((len(found), length, 4), boxes.dtype)
+    labels = np.zeros((len(found), length), np.int32)
+    scores = np.zeros((len(found), length), score_type)
+    counts = np.zeros(len(found), np.int32)
+    for image, objects in enumerate(found):
+        count = min(len(objects.rows), length)
+        corners[image, :count] = boxes[image, objects.rows[:count]]
+        labels[image, :count] = objects.labels[:count]
+        scores[image, :count] = objects.scores[:count]
+        counts[image] = count
+    return [corners, labels, scores, counts]
+
+
+@host_operator
+def propose_regions(
+    scores: np.ndarray,
+    boxes: np.ndarray,
+    image_sizes: np.ndarray,
+    *,
+    most_candidates: int | None,
+    most_proposals: int | None,
+    iou_threshold: float,
+    min_size: float,
+) -> list[np.ndarray]:
+    """The chosen places in the flattened scores. Boxes are (x, y, x, y), and sizes (height, width)."""
+    sides = boxes[..., 2:] - boxes[..., :2]
+    centres = boxes[..., :2] + sides / 2
+    usable = ((sides > min_size) & (centres < image_sizes[:, None, ::-1])).all(-1)
+    rule = HardRule(iou_threshold, drops_equal=True)
+    places = [np.zeros(0, np.int64)]
+    for image, image_scores in enumerate(scores):
+        best = np.argsort(-image_scores, kind="stable")[:most_candidates]
+        chosen, _ = suppress(boxes[image], image_scores, best[usable[image, best]], most_proposals, rule)
+        places.append(image * len(image_scores) + chosen)
+    return [np.concatenate(places)]
+
+
+@host_operator
+def best_boxes(
+    scores: np.ndarray,
+    boxes: np.ndarray,
+    batch_indices: np.ndarray,
+    *,
+    threshold: float,
+    limit: int | None,
+    rule: Rule,
+) -> list[np.ndarray]:
+    """Rows, classes and scores of at most `limit` objects an image. Class 0 is the background."""
+    eligible = scores > threshold
+    eligible[:, 0] = False
+    image_starts = np.flatnonzero(np.diff(batch_indices)) + 1
+    parts = []
+    for rows in np.split(np.arange(len(scores)), image_starts):
+        found = _suppress_by_class(boxes[rows], scores[rows], eligible[rows], limit, rule)
+        order = np.argsort(found.labels[:limit], kind="stable")
+        parts.append((rows[found.rows[order]], found.labels[order], found.scores[order]))
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
