@@ -11,7 +11,7 @@ import opkiln
 from opkiln import frontends, ops, records
 from opkiln.conformance import suite
 from opkiln.graph import Builder
-from opkiln.host import boxes, custom, detection, random, registry
+from opkiln.host import boxes, custom, detection, maps, random, registry
 
 
 def saved_and_loaded(thing):
@@ -33,13 +33,22 @@ def test_no_front_end_hands_a_python_function_to_the_host():
     assert all(isinstance(argument, ast.Name | ast.Attribute) for argument in first_arguments)
 
 
+def as_fed(value):
+    """A session tells a map the type of its values."""
+    if not isinstance(value, dict):
+        return value
+    typed = maps.TypedMap(value)
+    typed.dtype = np.dtype(object)
+    return typed
+
+
 def host_steps(case):
     """Control flow is left out: its branches and bodies are plans of their own."""
     model = frontends.load(case.model)
     if {"If", "Loop", "Scan", "SequenceMap"} & set(model.summary().operators):
         return []
     with Builder() as builder:
-        feeds = {name: builder.input(x) for name, x in case.data_sets[0].feeds.items()}
+        feeds = {name: builder.input(as_fed(x)) for name, x in case.data_sets[0].feeds.items()}
         model.lower(feeds, [output.name for output in model.outputs])
     return [node.op for node in builder.nodes if isinstance(node.op, ops.Host)]
 
