@@ -3,7 +3,7 @@ import pytest
 
 from harness import COMPILED
 from opkiln.backends.cpu.target import runnable_targets
-from opkiln.backends.gpu.device import Pointer
+from opkiln.backends.gpu.device import DevicePointer
 from opkiln.backends.gpu.opening import open_device
 from opkiln.conv import execution
 from opkiln.graph import verify
@@ -36,7 +36,7 @@ def bounds_checked(monkeypatch):
         return guarded
 
     def launch(call, launch=device.launch):
-        current[:] = (x for x in call.arguments if isinstance(x, Pointer))
+        current[:] = (x for x in call.arguments if isinstance(x, DevicePointer))
         launch(call)
 
     monkeypatch.setattr(device, "launch", launch)

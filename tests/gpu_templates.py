@@ -58,7 +58,7 @@ def wide_heads(dtype):
 
 def the_rest():
     """Every other kernel with 64-bit offsets, and every function of the GPU's math library."""
-    launch.NARROW_REACH = 0
+    launch.MAX_INT32_INDEX = 0
 
     def build(x, rows):
         unary = [

@@ -98,7 +98,7 @@ def test_tensors_stay_on_the_device(direction):
 
 @each_direction
 def test_the_64_bit_form_of_each_kernel(direction, monkeypatch):
-    monkeypatch.setattr(launch, "NARROW_REACH", 0)
+    monkeypatch.setattr(launch, "MAX_INT32_INDEX", 0)
     test_every_type_is_exact(direction, "implicit_gemm", "float8_e4m3fn")
     test_a_long_sum_is_shared_between_programs("direct")
 

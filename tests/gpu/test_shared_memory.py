@@ -8,7 +8,7 @@ import pytest
 
 from harness import check_twins, random_array
 from opkiln import ResourceError, ops
-from opkiln.backends.gpu.device import Call
+from opkiln.backends.gpu.device import KernelCall
 from opkiln.backends.gpu.opening import open_device
 
 
@@ -36,7 +36,7 @@ def test_a_kernel_that_does_not_fit_gets_fewer_stages(monkeypatch):
             return num_stages
 
         monkeypatch.setattr(compiler, "_defined", lambda name, text: SimpleNamespace(run=run))
-        return compiler.run(Call("matmul", "", 1, (), {"num_stages": 3}), "cuda")
+        return compiler.run(KernelCall("matmul", "", 1, (), {"num_stages": 3}), "cuda")
 
     assert [launch_with(limit) for limit in (120_000, 100_000, 50_000)] == [3, 2, 1]
     with pytest.raises(ResourceError, match="matmul kernel needs 40,000 of shared memory"):

@@ -22,12 +22,12 @@ class Chip:
     saturating_types: tuple[DType, ...] = ()
     """The float8 types that one instruction rounds to, as `ops.SaturatingCast` does."""
     stages: int = 2
-    """How many tiles of a product are in flight."""
+    """The depth of Triton's pipeline: how many tiles of a product are loaded ahead."""
     converts_float16 = True
 
 
 INTERPRETER = Chip("interpreter", (float16, float32, int8), 99 << 10)
-"""Its bfloat16 product is wrong, and its float8 one loses NaN and some subnormals."""
+"""It lacks bfloat16, whose `tl.dot` is wrong there, and float8, where that loses NaN and some subnormals."""
 
 
 def chip_for(vendor: str, architecture: int | str) -> Chip:

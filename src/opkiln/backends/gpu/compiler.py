@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from opkiln.backends.gpu.device import Call, Pointer
+from opkiln.backends.gpu.device import DevicePointer, KernelCall
 from opkiln.backends.gpu.source import stored_type
 from opkiln.errors import ResourceError
 
 
 def define(name: str, text: str, **replacements: Any) -> Any:
-    """Triton reads a function's source again, so the text is lodged where `inspect` finds it."""
+    """Triton gets a function's source through `inspect`, so the text is also put in `linecache`."""
     file = f"<opkiln kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     scope = {"__name__": "opkiln_kernels", "triton": triton, "tl": tl, "libdevice": libdevice} | replacements
@@ -27,25 +27,27 @@ _defined = lru_cache(None)(define)
 """Never dropped: a recorded graph may still run a kernel's code."""
 
 
-def element_type(pointer: Pointer) -> Any:
+def element_type(pointer: DevicePointer) -> Any:
     return getattr(tl, stored_type(pointer.dtype).name)
 
 
 class _Tensor:
-    """All that Triton asks of one."""
+    """Stands in for a PyTorch tensor, of which Triton asks only the type and the address."""
 
-    def __init__(self, pointer: Pointer) -> None:
+    def __init__(self, pointer: DevicePointer) -> None:
         self.dtype, self._address = element_type(pointer), pointer.address
 
     def data_ptr(self) -> int:
         return self._address
 
 
-def run(call: Call, vendor: str, only_compile: bool = False) -> Any:
+def run(call: KernelCall, vendor: str, only_compile: bool = False) -> Any:
     """On Triton's active GPU. Returns the compiled kernel."""
-    arguments = [_Tensor(x) if isinstance(x, Pointer) else x for x in call.arguments]
+    arguments = [_Tensor(x) if isinstance(x, DevicePointer) else x for x in call.arguments]
     # As on the CPU, a product is rounded before it is added, and subnormals are kept.
-    exact = {"enable_fp_fusion": False} | ({"enable_reflect_ftz": False} if vendor == "cuda" else {})
+    exact = {"enable_fp_fusion": False}
+    if vendor == "cuda":
+        exact["enable_reflect_ftz"] = False
     kernel = _defined(call.name, call.text)
     options = call.options | exact
     while True:

@@ -23,20 +23,20 @@ class Memory(NamedTuple):
     """The array of bytes that keeps it allocated."""
 
 
-class Pointer(NamedTuple):
+class DevicePointer(NamedTuple):
     address: int
     size: int
     """In bytes."""
     dtype: DType
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel with the numbers and addresses of one run."""
 
     name: str
     text: str
     programs: int
-    arguments: tuple[Pointer | int, ...]
+    arguments: tuple[DevicePointer | int, ...]
     options: dict[str, int]
 
 
@@ -47,33 +47,33 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        """Held while launching: a graph being recorded, and Triton's interpreter, take one thread's work."""
+        """Held while launching: neither graph capture nor Triton's interpreter is thread-safe."""
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
-        """A `ResourceError` if there is no room."""
+        """Raises `ResourceError` if there is no room."""
 
     @abstractmethod
     def borrow(self, address: int, size: int) -> Memory:
-        """What someone else has allocated, and keeps alive."""
+        """Wraps memory that someone else has allocated, and keeps alive."""
 
     @abstractmethod
     def write(self, memory: Memory, data: np.ndarray) -> None:
-        """Bytes, to its start."""
+        """Copies these bytes to the start of the memory."""
 
     @abstractmethod
     def read(self, memory: Memory, start: int, size: int) -> np.ndarray:
         """A copy of those bytes, once the work before is done."""
 
     @abstractmethod
-    def launch(self, call: Call) -> None: ...
+    def launch(self, call: KernelCall) -> None: ...
 
     @abstractmethod
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
-        """What launches them all, as often as it is called. Each has been launched before."""
+    def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
+        """Records the calls as a CUDA graph, and returns its replay. Each must have been launched before."""
 
     @abstractmethod
-    def time(self, call: Call) -> float:
+    def time(self, call: KernelCall) -> float:
         """Launches it, and gives its seconds."""
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Device(ABC):
 
     @abstractmethod
     def adopt(self, array: Any) -> tuple[DeviceTensor, tuple[int, ...], tuple[int, ...]]:
-        """Another library's DLPack tensor: the vector that it spans, its shape, and its strides in that."""
+        """Wraps another library's DLPack tensor: the memory that it spans, its shape and its strides."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceTensor:
         return DeviceTensor(shape, dtype, self.allocate(math.prod(shape) * dtype.itemsize), self)
@@ -112,13 +112,13 @@ class DeviceTensor(Resident):
         return self.device.read(self.memory, 0, self.nbytes).view(self.dtype).reshape(self.shape)
 
     def reshaped(self, shape: tuple[int, ...]) -> DeviceTensor:
-        """The start of the same memory."""
+        """A view of the start of the same memory. It may have fewer elements."""
         return replace(self, shape=shape)
 
     def overlaps(self, other: DeviceTensor) -> bool:
-        return max(x.memory.address for x in (self, other)) < min(
-            x.memory.address + x.nbytes for x in (self, other)
-        )
+        last_start = max(self.memory.address, other.memory.address)
+        first_end = min(self.memory.address + self.nbytes, other.memory.address + other.nbytes)
+        return last_start < first_end
 
     def assign(self, source: np.ndarray | DeviceTensor) -> None:
         """From a tensor of the same type and shape."""

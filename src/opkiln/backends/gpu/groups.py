@@ -9,7 +9,7 @@ from opkiln.backends.common.contraction import Contraction, nests
 from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.common.scheduling.stores import FormulaStore, Tensors
 from opkiln.backends.gpu.chip import Chip
-from opkiln.backends.gpu.kernels import attention, elementwise, folds, products, rows, scatter
+from opkiln.backends.gpu.kernels import attention, direct, elementwise, products, reductions, rows, scatter
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.legalize import StoredAttention
 from opkiln.graph import Dim, Node, dims
@@ -17,7 +17,7 @@ from opkiln.graph import Dim, Node, dims
 
 @dataclass(frozen=True)
 class GpuKernels:
-    """They read every tensor through its strides, so none needs a copy first."""
+    """The scheduler's view of the kernels. They read any strides, so no tensor needs a copy first."""
 
     chip: Chip
 
@@ -31,7 +31,7 @@ class GpuKernels:
     def launch(self, anchor: Node | None, store: FormulaStore, tensors: Tensors) -> list[Launch]:
         chip, shape = self.chip, store.result.shape
         if anchor is None or isinstance(anchor.op, ops.Iota):
-            return [elementwise.launch_elementwise(chip, store, counts=anchor is not None)]
+            return [elementwise.launch_elementwise(chip, store, is_iota=anchor is not None)]
         x, *others = map(tensors.strided, anchor.inputs)
         match op := anchor.op:
             case Contraction():
@@ -40,9 +40,10 @@ class GpuKernels:
             case StoredAttention():
                 return [attention.launch_attention(chip, store, op, x, *others)]
             case ops.Pool():
-                return folds.launch_nest(chip, store, op, *nests(op, x, x, shape))
+                (nest,) = nests(op, x, x, shape)
+                return direct.launch_direct(chip, store, op, nest)
             case ops.Reduce():
-                return folds.launch_reduce(chip, store, op, x)
+                return reductions.launch_reduce(chip, store, op, x)
         assert isinstance(op, rows.RowOp)
         return [rows.launch_rows(chip, store, op, x)]
 

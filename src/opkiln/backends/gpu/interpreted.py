@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interp
 
 from opkiln.backends.gpu import compiler
 from opkiln.backends.gpu.chip import INTERPRETER
-from opkiln.backends.gpu.device import Call, Device, DeviceTensor, Memory, Pointer
+from opkiln.backends.gpu.device import Device, DevicePointer, DeviceTensor, KernelCall, Memory
 from opkiln.errors import InputError, ResourceError, UnsupportedError
 from opkiln.graph import dtypes
 from opkiln.ops.arithmetic import FUNCTIONS
@@ -26,9 +26,10 @@ class _Libdevice:
     """The interpreter cannot call a GPU's math library, so this stands in for it."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = (
-            FUNCTIONS[name].reference if name in FUNCTIONS else getattr(np, name.replace("nearby", "r"))
-        )
+        if name in FUNCTIONS:
+            function = FUNCTIONS[name].reference
+        else:
+            function = np.rint if name == "nearbyint" else getattr(np, name)
 
         def apply(*blocks: Any) -> Any:
             result = function(*(x.handle.data for x in blocks))
@@ -47,9 +48,9 @@ def _defined(name: str, text: str) -> Any:
     return compiler.define(name, text, libdevice=_Libdevice(), range=_range)
 
 
-def _as_argument(x: Pointer | int) -> Any:
+def _as_argument(x: DevicePointer | int) -> Any:
     """Given a tensor, the interpreter would insist on one of PyTorch's."""
-    if not isinstance(x, Pointer):
+    if not isinstance(x, DevicePointer):
         return tl.tensor(TensorHandle(np.array([x], np.int64), tl.int64), tl.int64)
     type = tl.pointer_type(compiler.element_type(x))
     return tl.tensor(TensorHandle(np.array([x.address], np.uint64), type), type)
@@ -81,18 +82,18 @@ class InterpretedDevice(Device):
     def read(self, memory: Memory, start: int, size: int) -> np.ndarray:
         return memory.owner[start : start + size].copy()
 
-    def launch(self, call: Call) -> None:
+    def launch(self, call: KernelCall) -> None:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             _defined(call.name, call.text)[(call.programs,)](*map(_as_argument, call.arguments))
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
         def replay() -> None:
             for call in calls:
                 self.launch(call)
 
         return replay
 
-    def time(self, call: Call) -> float:
+    def time(self, call: KernelCall) -> float:
         start = time.perf_counter()
         self.launch(call)
         return time.perf_counter() - start

@@ -6,43 +6,46 @@ from functools import cache
 from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.common.scheduling.steps import Fault, KernelStep
 from opkiln.backends.gpu.chip import Chip
-from opkiln.backends.gpu.source import Source
+from opkiln.backends.gpu.source import KernelWriter
 from opkiln.graph import Dim, DType, dtypes
 from opkiln.graph.evaluate import Evaluator
 
-NARROW_REACH = (1 << 31) - (1 << 20)
+MAX_INT32_INDEX = (1 << 31) - (1 << 20)
 """Up to here indices are 32-bit. The margin is for the lanes beyond the end of a last block."""
 
 
 class Launch(KernelStep):
-    """`emit` writes the kernel. It runs once more if a call ever needs 64-bit offsets."""
+    """`emit` writes the kernel with 32-bit offsets. It runs again if a call ever needs 64-bit ones."""
 
     def __init__(
         self,
         name: str,
         chip: Chip,
         programs: Dim,
-        emit: Callable[[Source], None],
+        emit: Callable[[KernelWriter], None],
         faults: Sequence[Fault] = (),
         warps: int = 4,
         stages: int | None = None,
     ) -> None:
         @cache
-        def written(index_type: DType) -> Source:
-            source = Source(name, chip, index_type)
+        def write(index_type: DType) -> KernelWriter:
+            source = KernelWriter(name, chip, index_type)
             emit(source)
             return source
 
-        self._written, self.source = written, written(dtypes.int32)
-        super().__init__(faults=faults if self.source.checks else (), label=name)
-        self.programs, self.options = programs, {"num_warps": warps, "num_stages": stages or chip.stages}
+        self._write = write
+        self.source = write(dtypes.int32)
+        super().__init__(faults=faults if self.source.can_fault else (), label=name)
+        self.programs = programs
+        self.options = {"num_warps": warps, "num_stages": stages or chip.stages}
 
     def tensors(self) -> Iterator[Strided]:
         return iter(self.source.tensors)
 
     def dims(self) -> list[Dim]:
-        return [self.programs, *self.source.reaches]
+        return [self.programs, *self.source.index_bounds]
 
-    def source_for(self, dim_value: Evaluator) -> Source:
-        is_narrow = all(abs(dim_value(dim)) <= NARROW_REACH for dim in dict.fromkeys(self.source.reaches))
-        return self.source if is_narrow else self._written(dtypes.int64)
+    def source_for(self, dim_value: Evaluator) -> KernelWriter:
+        bounds = set(self.source.index_bounds)
+        fits_int32 = all(abs(dim_value(bound)) <= MAX_INT32_INDEX for bound in bounds)
+        return self.source if fits_int32 else self._write(dtypes.int64)

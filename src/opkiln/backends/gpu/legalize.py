@@ -17,7 +17,7 @@ from opkiln.passes.simplify import simplify
 
 @dataclass(frozen=True)
 class StoredAttention(Attention):
-    """Its operands are widened as they are read, and the result is not rounded."""
+    """Attention on q, k and v in their stored types, which are widened as they are read. It gives float32."""
 
     score_type: DType
     foldable = False
@@ -68,7 +68,7 @@ def _legal_form(node: Node) -> Value | None:
 
 
 def _depth_last(weights: Value) -> Value:
-    """Tensor cores take one-byte operands only with the summed axes dense, so stored ones are laid out so."""
+    """Makes one-byte weights contiguous along the summed axes, the only way that tensor cores take them."""
     stored, rounded = as_stored(weights)
     if not weights.is_constant or stored.dtype.itemsize > 1 or rounded is not None:
         return weights
@@ -77,6 +77,8 @@ def _depth_last(weights: Value) -> Value:
 
 def _last_update_wins(x: Value, indices: Value, updates: Value) -> Value:
     """Parallel stores to one row would race. So each row finds its last update, and then gathers that."""
-    own, later = (current().apply(ops.Iota(y.shape[0])) for y in (x, updates))
-    winners = current().apply(ops.Scatter("max"), own, indices, later + x.shape[0])
+    # Both number the rows of concat(x, updates), in which a later update has a higher number.
+    own_rows = current().apply(ops.Iota(x.shape[0]))
+    update_rows = current().apply(ops.Iota(updates.shape[0])) + x.shape[0]
+    winners = current().apply(ops.Scatter("max"), own_rows, indices, update_rows)
     return current().apply(ops.Take(0), current().apply(ops.Concat(0), x, updates), winners)

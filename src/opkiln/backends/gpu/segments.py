@@ -1,7 +1,7 @@
-"""Runs of launches with no Python between them, which are replayed as CUDA graphs.
+"""Segments: consecutive launches with no Python between them, which are replayed as CUDA graphs.
 
-A graph holds numbers and addresses, so each is kept under those. An allocator hands the same addresses
-out call after call, so a model in steady use soon only replays.
+A CUDA graph has its sizes and addresses built in, so a segment keeps one for each combination that it has
+seen twice. PyTorch's allocator returns the same addresses call after call, so soon every call only replays.
 """
 
 from collections import OrderedDict
@@ -12,13 +12,13 @@ from typing import Protocol
 
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage
 from opkiln.backends.common.scheduling.steps import Step
-from opkiln.backends.gpu.device import Call, Device, Pointer
+from opkiln.backends.gpu.device import Device, DevicePointer, KernelCall
 from opkiln.backends.gpu.launch import Launch
 from opkiln.graph import dims, dtypes
 from opkiln.graph.dims import Atom, Symbol
 
 STATUS_BYTES = 16
-_KEPT = 32
+_MAX_GRAPHS = 32
 
 
 class Bindings(Protocol):
@@ -29,7 +29,7 @@ class Bindings(Protocol):
     def address(self, buffer: Buffer) -> int: ...
 
     def workspace_key(self) -> tuple[object, ...]:
-        """Settles the address of every arena buffer, and of the status."""
+        """What determines the address of every arena buffer, and of the status words."""
 
     @property
     def status_address(self) -> int: ...
@@ -37,7 +37,7 @@ class Bindings(Protocol):
 
 @dataclass
 class _Seen:
-    calls: list[Call]
+    calls: list[KernelCall]
     replay: Callable[[], None] | None = None
 
 
@@ -61,13 +61,14 @@ class Segment(Step):
         )
 
     @cached_property
-    def _moving_buffers(self) -> list[Buffer]:
+    def _per_call_buffers(self) -> list[Buffer]:
         buffers = {x.buffer: None for launch in self.launches for x in launch.tensors()}
         return [buffer for buffer in buffers if buffer.storage not in (Storage.ARENA, Storage.CONSTANT)]
 
     def run(self, device: Device, bindings: Bindings) -> None:
-        numbers = map(bindings.symbols.__getitem__, self._symbols)
-        key = *numbers, *map(bindings.address, self._moving_buffers), *bindings.workspace_key()
+        sizes = [bindings.symbols[symbol] for symbol in self._symbols]
+        addresses = [bindings.address(buffer) for buffer in self._per_call_buffers]
+        key = (*sizes, *addresses, *bindings.workspace_key())
         with device.lock:
             if (seen := self._seen.get(key)) is None:
                 calls = [call for _, call in self.calls(bindings)]
@@ -75,26 +76,29 @@ class Segment(Step):
                     device.launch(call)
                 if self.repeats:
                     self._seen[key] = _Seen(calls)
-                if len(self._seen) > _KEPT:
+                if len(self._seen) > _MAX_GRAPHS:
                     self._seen.popitem(last=False)
             elif seen.calls:
                 self._seen.move_to_end(key)
                 seen.replay = seen.replay or device.record(seen.calls)
                 seen.replay()
 
-    def calls(self, bindings: Bindings) -> Iterator[tuple[Launch, Call]]:
-        """Those that have any work."""
+    def calls(self, bindings: Bindings) -> Iterator[tuple[Launch, KernelCall]]:
+        """Each launch that has any work, with its arguments for this call."""
         number = dims.Substitution(bindings.symbols)
         for launch, first_fault in self.launches.items():
             if (programs := dims.example(number(launch.programs))) <= 0:
                 continue
             source = launch.source_for(number)
             pointers = [
-                Pointer(bindings.address(x), dims.example(number(x.bytes)), x.type.dtype)
+                DevicePointer(bindings.address(x), dims.example(number(x.bytes)), x.type.dtype)
                 for x in source.buffers
             ]
             sizes = [dims.example(number(size)) for size in source.sizes]
-            if source.checks:
-                pointers.append(Pointer(bindings.status_address, STATUS_BYTES, dtypes.int64))
+            if source.can_fault:
+                pointers.append(DevicePointer(bindings.status_address, STATUS_BYTES, dtypes.int64))
                 sizes.append(first_fault)
-            yield launch, Call(source.name, source.text(), programs, (*pointers, *sizes), launch.options)
+            yield (
+                launch,
+                KernelCall(source.name, source.text(), programs, (*pointers, *sizes), launch.options),
+            )

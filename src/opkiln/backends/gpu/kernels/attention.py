@@ -1,6 +1,7 @@
-"""The attention template: a block of queries meets each block of keys, and the scores stay in registers.
+"""The attention template, as in FlashAttention: the scores never leave the registers.
 
-The softmax is taken as the keys go by, rescaling what has been summed whenever a larger score turns up.
+A program holds one block of queries, and walks over the keys a block at a time. It keeps an *online softmax*:
+the largest score so far and the sum of the weights, which it rescales whenever a larger score turns up.
 """
 
 import math
@@ -16,8 +17,8 @@ from opkiln.backends.gpu.kernels.attention_blocks import choose_blocks
 from opkiln.backends.gpu.kernels.dots import dot
 from opkiln.backends.gpu.launch import Launch
 from opkiln.backends.gpu.legalize import StoredAttention
-from opkiln.backends.gpu.source import Block, Source
-from opkiln.backends.gpu.tiles import Axis, Tile, starts, stretch_of
+from opkiln.backends.gpu.source import Block, KernelWriter
+from opkiln.backends.gpu.tiles import Axis, Tile, block_axis, block_starts
 from opkiln.graph import DType, dims, dtypes
 from opkiln.graph.dtypes import float32
 
@@ -31,99 +32,109 @@ def launch_attention(
     v: Strided,
     *operands: Strided,
 ) -> Launch:
-    (*leading, queries, columns), (keys, depth) = store.result.shape, k.shape[-2:]
-    batch = tuple(leading)
+    batch = store.result.shape[:-2]
+    queries, columns = store.result.shape[-2:]
+    keys, depth = k.shape[-2:]
     q, k, v = (x.stretched((*batch, *x.shape[-2:])) for x in (q, k, v))
     k = k.transposed([*range(len(batch)), len(batch) + 1, len(batch)])
     operands = tuple(x.stretched((*batch, queries, keys)) for x in operands)
     weight_type = _weight_type(op.score_type, v.dtype, store.result.dtype)
     blocks = choose_blocks(chip, q, k, v, weight_type, operands)
-    tall, many, deep, wide = blocks.queries, blocks.keys, blocks.depth, blocks.columns
-    grid = dims.product(batch), dims.ceildiv(queries, tall), dims.ceildiv(columns, wide)
+    query_shape, key_shape = (blocks.queries, blocks.depth), (blocks.depth, blocks.keys)
+    score_shape, value_shape = (blocks.queries, blocks.keys), (blocks.keys, blocks.columns)
+    result_shape = blocks.queries, blocks.columns
+    grid = dims.product(batch), dims.ceildiv(queries, blocks.queries), dims.ceildiv(columns, blocks.columns)
 
-    def emit(s: Source) -> None:
-        number, down, across = s.program(grid)
-        head, my_queries = Axis(batch, number), stretch_of((queries,), down * tall, (tall, 1), 0)
-        my_columns = stretch_of((columns,), across * wide, (1, wide), 1)
+    def emit(writer: KernelWriter) -> None:
+        head_id, query_id, column_id = writer.program_ids(grid)
+        head = Axis(batch, head_id)
+        query_axis = block_axis((queries,), query_id * blocks.queries, result_shape, 0)
+        column_axis = block_axis((columns,), column_id * blocks.columns, result_shape, 1)
 
-        def each_block_of_keys() -> Iterator[tuple[Block, Block]]:
-            """Its start, and its scores."""
-            for start in s.range(s.dim(0), s.dim(keys), many):
-                some_keys = stretch_of((keys,), start, (1, many), 1)
-                scores = s.variable(s.constant(0, float32, (tall, many)))
-                for first in starts(s, depth, deep):
-                    left = Tile(head, my_queries, stretch_of((depth,), first, (1, deep), 1)).load(q)
-                    right = Tile(head, stretch_of((depth,), first, (deep, 1), 0), some_keys).load(k)
-                    scores.value = dot(
-                        left.stretched((tall, deep)), right.stretched((deep, many)), scores.value
-                    )
-                tile = Tile(head, my_queries, some_keys)
-                adjusted = _adjusted(scores.value, op, (s.load(x, *tile.locate(x.strides)) for x in operands))
-                yield start, Tile(some_keys).or_else(adjusted, -np.inf)
+        def score_blocks() -> Iterator[tuple[Block, Block]]:
+            """A loop over the blocks of keys, which gives the first key and the scores of each."""
+            for first_key in writer.range(writer.dim(0), writer.dim(keys), blocks.keys):
+                key_axis = block_axis((keys,), first_key, score_shape, 1)
+                scores = writer.variable(writer.constant(0, float32, score_shape))
+                for start in block_starts(writer, depth, blocks.depth):
+                    left = Tile(head, query_axis, block_axis((depth,), start, query_shape, 1)).load(q)
+                    right = Tile(head, block_axis((depth,), start, key_shape, 0), key_axis).load(k)
+                    left, right = left.broadcast_to(query_shape), right.broadcast_to(key_shape)
+                    scores.value = dot(left, right, scores.value)
+                tile = Tile(head, query_axis, key_axis)
+                loads = (writer.load(x, *tile.locate(x.strides)) for x in operands)
+                adjusted = _adjusted(scores.value, op, loads)
+                yield first_key, Tile(key_axis).padded(adjusted, -np.inf)
 
-        def values(start: Block) -> Block:
-            return (
-                Tile(head, stretch_of((keys,), start, (many, 1), 0), my_columns)
-                .load(v)
-                .stretched((many, wide))
-            )
+        def load_values(first_key: Block) -> Block:
+            key_axis = block_axis((keys,), first_key, value_shape, 0)
+            return Tile(head, key_axis, column_axis).load(v).broadcast_to(value_shape)
 
-        softmax, total = _RunningSoftmax(s, tall), s.variable(s.constant(0, float32, (tall, wide)))
+        softmax = _OnlineSoftmax(writer, blocks.queries)
+        total = writer.variable(writer.constant(0, float32, result_shape))
         if op.score_type == float32:
-            for start, scores in each_block_of_keys():
-                weights, fading = softmax.add(scores)
-                summed = total.value * fading
+            for first_key, scores in score_blocks():
+                weights, rescale = softmax.add(scores)
+                summed = total.value * rescale
                 for part in _for_tensor_cores(weights, weight_type):
-                    summed = dot(part, values(start), summed)
+                    summed = dot(part, load_values(first_key), summed)
                 total.value = summed
             result = total.value / softmax.sum.value
-        else:  # the model rounds its weights, so they must be final first
-            for _, scores in each_block_of_keys():
+        else:
+            # The model rounds the finished weights to 16 bits, so a first pass must find their sum.
+            for _, scores in score_blocks():
                 softmax.add(scores)
-            for start, scores in each_block_of_keys():
+            for first_key, scores in score_blocks():
                 weights = convert.convert(softmax.final(scores), op.score_type, chip)
-                total.value = dot(weights, values(start), total.value)
+                total.value = dot(weights, load_values(first_key), total.value)
             result = total.value
-        is_zero = ~(softmax.sum.value > 0) if op.zero_nan else s.dim(keys).equals(0)
-        Tile(head, my_queries, my_columns).store(store, is_zero.select(0, result))
+        is_zero = ~(softmax.sum.value > 0) if op.zero_nan else writer.dim(keys).equals(0)
+        Tile(head, query_axis, column_axis).store(store, is_zero.select(0, result))
 
     return Launch("attention", chip, dims.product(grid), emit, store.faults, stages=blocks.stages)
 
 
-class _RunningSoftmax:
-    def __init__(self, s: Source, rows: int) -> None:
-        self._top, self.sum = (s.variable(s.constant(first, float32, (rows, 1))) for first in (-np.inf, 0))
+class _OnlineSoftmax:
+    def __init__(self, writer: KernelWriter, rows: int) -> None:
+        self._max = writer.variable(writer.constant(-np.inf, float32, (rows, 1)))
+        self.sum = writer.variable(writer.constant(0, float32, (rows, 1)))
 
     def add(self, scores: Block) -> tuple[Block, Block]:
-        """Their weights, not yet divided by the sum, and the factor by which all earlier ones shrink."""
-        before = self._top.value
-        self._top.value = top = before.max(scores.along("max", 1))
-        shift = top.equals(-np.inf).select(0, top)
-        weights, fading = _exp(scores - shift), _exp(before - shift)
-        self.sum.value = self.sum.value * fading + weights.along("sum", 1)
-        return weights, fading
+        """Returns their weights, not yet divided by the sum, and the factor that rescales earlier weights."""
+        old_max = self._max.value
+        new_max = old_max.max(scores.reduce("max", 1))
+        self._max.value = new_max
+        shift = new_max.equals(-np.inf).select(
+            0, new_max
+        )  # a row that is all masked so far must not give NaN
+        weights, rescale = _exp(scores - shift), _exp(old_max - shift)
+        self.sum.value = self.sum.value * rescale + weights.reduce("sum", 1)
+        return weights, rescale
 
     def final(self, scores: Block) -> Block:
-        return _exp(scores - self._top.value) * (1 / self.sum.value)
+        """Their normalised weights, once all scores have been added."""
+        return _exp(scores - self._max.value) * (1 / self.sum.value)
 
 
 def _adjusted(scores: Block, op: StoredAttention, operands: Iterator[Block]) -> Block:
+    """The scores after the model's scalings, biases and masks, rounded wherever the model rounds."""
+
     def rounded(x: Block) -> Block:
-        return convert.as_factor(x, op.score_type, x.source.chip)
+        return convert.as_factor(x, op.score_type, x.writer.chip)
 
     scores = rounded(scores)
     for adjustment in op.adjustments:
-        operand = convert.widen(next(operands), scores.source.chip)
+        operand = convert.widen(next(operands), scores.writer.chip)
         if adjustment in ("mul", "add"):
             scores = rounded(scores * operand if adjustment == "mul" else scores + operand)
         else:
-            other = convert.widen(next(operands), scores.source.chip)
+            other = convert.widen(next(operands), scores.writer.chip)
             scores = operand.select(scores, other) if adjustment == "keep" else operand.select(other, scores)
     return scores
 
 
 def _exp(x: Block) -> Block:
-    """The hardware's own: its error grows with the argument, where the weight no longer counts."""
+    """The hardware's fast exponential. It errs most on very negative scores, whose weights are negligible."""
     return (x * math.log2(math.e)).math("exp2")
 
 
@@ -137,9 +148,12 @@ def _weight_type(scores: DType, values: DType, result: DType) -> DType:
 
 
 def _for_tensor_cores(weights: Block, dtype: DType) -> list[Block]:
-    """Blocks that add up to the weights. One 16-bit block would show in a narrow result; two do not."""
+    """The weights as a sum of blocks of that type.
+
+    Rounding them to 16 bits would show in the result, so a second block holds the rounding error.
+    """
     if dtype == float32:
         return [weights]
-    chip = weights.source.chip
+    chip = weights.writer.chip
     coarse = convert.convert(weights, dtype, chip)
     return [coarse, convert.convert(weights - convert.widen(coarse, chip), dtype, chip)]

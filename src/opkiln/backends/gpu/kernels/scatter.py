@@ -5,8 +5,8 @@ from opkiln.backends.common.arithmetic import convert, functions
 from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.launch import Launch
-from opkiln.backends.gpu.source import Source
-from opkiln.backends.gpu.tiles import Axis, Tile, all_of, block_length, stretch_of
+from opkiln.backends.gpu.source import KernelWriter
+from opkiln.backends.gpu.tiles import Axis, Tile, all_of, block_axis, block_length
 from opkiln.graph import dims
 from opkiln.graph.dtypes import float32, float64, int32, int64
 from opkiln.ops.indexing import OUT_OF_RANGE
@@ -18,32 +18,34 @@ _ATOMIC = {"add": (float32, float64, int32, int64), "max": (int32, int64), "min"
 def launch_scatter(
     chip: Chip, op: ops.Scatter, result: Strided, indices: Strided, updates: Strided, source: str | None
 ) -> Launch:
-    """With atomics all rows go at once. Without, a program takes them in order for its own columns."""
+    """Atomic updates run in parallel. Otherwise a program applies them all, in order, to its own columns."""
     (count,), row = indices.shape, result.shape[1:]
     is_atomic = result.dtype in _ATOMIC.get(op.combine, ())
     width = block_length(dims.product(row), _BLOCK)
-    block = block_length(count, _BLOCK // width) if is_atomic else 1, width
-    # Even rows with no columns have their indices checked.
-    grid = (
-        dims.ceildiv(count, block[0]) if is_atomic else 1,
-        dims.maximum(dims.ceildiv(dims.product(row), width), 1),
-    )
+    height = block_length(count, _BLOCK // width) if is_atomic else 1
+    block = height, width
+    row_blocks = dims.ceildiv(count, height) if is_atomic else 1
+    # At least one, so that the indices are checked even if the rows are empty.
+    column_blocks = dims.maximum(dims.ceildiv(dims.product(row), width), 1)
+    grid = row_blocks, column_blocks
 
-    def emit(s: Source) -> None:
-        down, across = s.program(grid)
-        columns = stretch_of(row, across * width, block, 1)
-        for start in [down * block[0]] if is_atomic else s.range(s.dim(0), s.dim(count)):
-            rows = Tile(stretch_of((count,), start, block, 0))
+    def emit(writer: KernelWriter) -> None:
+        row_id, column_id = writer.program_ids(grid)
+        columns = block_axis(row, column_id * width, block, 1)
+        starts = [row_id * height] if is_atomic else writer.range(writer.dim(0), writer.dim(count))
+        for start in starts:
+            rows = Tile(block_axis((count,), start, block, 0))
             index, is_inside = rows.checked_index(rows.load(indices), result.shape[0], 0)
             new = Tile(*rows.axes, columns).load(updates)
-            offset = Tile(Axis(result.shape[:1], index), columns).locate(result.strides)[0].stretched(block)
+            offset, _ = Tile(Axis(result.shape[:1], index), columns).locate(result.strides)
+            offset = offset.broadcast_to(block)
             mask = all_of([rows.mask, columns.mask, is_inside])
             if is_atomic:
-                s.store(result, offset, mask, new, atomic=op.combine)
+                writer.store(result, offset, mask, new, atomic=op.combine)
                 continue
-            old = convert.widen(s.load(result, offset, mask), chip)
+            old = convert.widen(writer.load(result, offset, mask), chip)
             combined = functions.apply(op.combine, old, convert.widen(new, chip))
-            s.store(result, offset, mask, convert.convert(combined, result.dtype, chip))
-            s.line("tl.debug_barrier()")  # the next update may be to the same row
+            writer.store(result, offset, mask, convert.convert(combined, result.dtype, chip))
+            writer.line("tl.debug_barrier()")  # the next update may be to the same row
 
     return Launch("scatter", chip, dims.product(grid), emit, [(OUT_OF_RANGE, source)])
