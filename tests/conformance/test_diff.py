@@ -11,11 +11,11 @@ import opkiln
 from conformance.faulty import FaultyAdapter
 from opkiln.cli import main
 from opkiln.conformance import Adapter, Status, find_adapter, read_cases
-from opkiln.conformance.adapters.ort import OnnxRuntimeAdapter
-from opkiln.conformance.diff import Limits, Runtime, compare, read_network, write_repro
+from opkiln.conformance.diff import Limits, Side, compare, read_network, write_repro
 from opkiln.conformance.diff.network import Cut
-from opkiln.conformance.diff.runtime import RunFailed, answer
+from opkiln.conformance.diff.side import RunFailed, answer
 from opkiln.conformance.runner import judge
+from opkiln.peers.adapters.ort import OnnxRuntimeAdapter
 from tflite_files import Graph, serialize
 
 
@@ -63,11 +63,15 @@ class FoldsPads(OnnxRuntimeAdapter):
         return super().load(model.SerializeToString())
 
 
-class InProcess(Runtime):
+class InProcess(Side):
     """Spares most tests the start of a process."""
 
+    def __init__(self, name, adapter, *timeout):
+        super().__init__(name, adapter, *timeout)
+        self.adapter = adapter
+
     def _ask(self, cut, folder):
-        return answer(self._adapter, cut, folder)
+        return answer(self.adapter, (cut, folder))
 
 
 REFERENCE = find_adapter("reference")
@@ -157,7 +161,7 @@ def test_a_refusal_is_traced_to_its_node(tmp_path):
 
 
 def test_a_crash_is_an_answer():
-    with closing(Runtime("faulty", FaultyAdapter())) as runtime:
+    with closing(Side("faulty", FaultyAdapter())) as runtime:
         with pytest.raises(RunFailed, match="crashes: Killed"):
             runtime.run(Cut(b"crash", {}, {}))
         assert runtime.run(Cut(b"", {"x": np.array(-2)}, {"y": "y"})) == {"y": 2}
@@ -207,7 +211,7 @@ def test_the_command(tmp_path, capsys, monkeypatch):
             main(["diff", str(path), "--backend", "reference", *map(str, arguments)])
         return ending.value.code
 
-    monkeypatch.setattr("opkiln.cli.commands.diff.Runtime", InProcess)
+    monkeypatch.setattr("opkiln.cli.commands.diff.Side", InProcess)
     monkeypatch.setattr(
         "opkiln.cli.commands.diff.find_adapter", {"reference": REFERENCE, "flawed": Flawed()}.get
     )

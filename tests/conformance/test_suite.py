@@ -9,11 +9,11 @@ import pytest
 
 import opkiln.frontends.onnx.operators  # noqa: F401  (fills the registry)
 from opkiln.conformance import suite
-from opkiln.conformance.adapters.own import OpkilnAdapter
 from opkiln.conformance.cases import Status
 from opkiln.conformance.runner import judge
 from opkiln.conformance.suite.forms import Form, sample, stored
 from opkiln.frontends.onnx.registry import OPERATORS
+from opkiln.peers.adapters.own import OpkilnAdapter
 
 MISINFERRED = re.compile(r"MeanVarianceNormalization.axes_default|Pool.ceil_drops_last_window")
 """ONNX's shape inference loses the default axes, and before opset 22 counts a window that is all padding."""

@@ -1,4 +1,7 @@
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,3 +34,53 @@ def test_a_runtime_that_fails_is_reported_in_one_line(tmp_path):
     assert measurements == {}
     (message,) = str(failures[Runtime.ONNXRUNTIME]).splitlines()
     assert message.startswith("onnxruntime could not run junk.onnx: ")
+
+
+SCRIPT_THAT_MEASURES = """
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from opkiln import InferenceSession, peers
+
+print("the main script runs", flush=True)
+(declared,) = InferenceSession(sys.argv[1]).get_inputs()
+feeds = {declared.name: np.zeros([size if isinstance(size, int) else 1 for size in declared.shape], "f")}
+peers.measure(peers.Runtime.ONNXRUNTIME, peers.Job(Path(sys.argv[1]), feeds, threads=1, seconds=0))
+"""
+
+PRINT_IMPORTED_MODULES = """
+import sys
+from pathlib import Path
+
+from opkiln.peers import Runtime
+
+adapter = Runtime(sys.argv[1]).adapter()
+adapter.import_library()
+if sys.argv[2:]:
+    adapter.load_for_timing(Path(sys.argv[2]), {}, threads=1)
+print(*sys.modules)
+"""
+DIGITS = Path(__file__).parents[2] / "examples/digits/digits.onnx"
+
+
+def modules_imported_by(*arguments):
+    command = [sys.executable, "-c", PRINT_IMPORTED_MODULES, *arguments]
+    return set(subprocess.check_output(command, text=True).split())
+
+
+def test_a_measured_process_does_not_import_the_main_script(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT_THAT_MEASURES)
+    printed = subprocess.check_output([sys.executable, tmp_path / "script.py", DIGITS], text=True)
+    assert printed == "the main script runs\n"
+
+
+def test_a_peer_does_not_pay_for_opkilns_compiler():
+    imported = modules_imported_by("onnxruntime", DIGITS)
+    assert "onnxruntime" in imported
+    assert not imported & {"onnx", "llvmlite", "ml_dtypes", "opkiln.graph", "opkiln.session"}
+
+
+def test_opkilns_import_time_covers_its_compiler():
+    assert {"opkiln.session.inference", "opkiln.graph"} <= modules_imported_by("opkiln")

@@ -5,11 +5,12 @@
 >>> results = list(run_cases(read_cases(["tests/data"]), find_adapter("cpu")))
 """
 
-from opkiln.conformance.adapters import Adapter, find_adapter
 from opkiln.conformance.cases import Case, DataSet, Result, Status, Tolerance
 from opkiln.conformance.formats import read_cases
 from opkiln.conformance.runner import run_cases
 from opkiln.conformance.skips import SkipList
+from opkiln.peers.adapters.base import Adapter
+from opkiln.peers.adapters.registry import find_adapter
 
 __all__ = [
     "Adapter",

@@ -1,22 +1,20 @@
 """Runs cases in worker processes, so that a crash or a hang is one case's result and the run goes on."""
 
-import multiprocessing
 import signal
-import time
-import warnings
 from collections import deque
 from collections.abc import Generator, Iterable
-from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from functools import partial
 from pathlib import Path
 
-from opkiln.conformance.adapters.base import Adapter, Call
 from opkiln.conformance.cases import Case, Result, Status
 from opkiln.conformance.compare import first_difference
 from opkiln.conformance.nnapi_recipe import NnapiRecipe
-from opkiln.errors import OpkilnError, ResourceError, UnsupportedError
+from opkiln.errors import InputError, OpkilnError, UnsupportedError
+from opkiln.peers.adapters.base import Adapter, RunFunction
+from opkiln.peers.worker import DEFAULT_TIMEOUT, WorkerCrashed, WorkerProcess, WorkerTimedOut, wait_for_any
 
-DEFAULT_TIMEOUT = 120.0
+Verdict = tuple[Status, str]
+"""A case's status, and the reason for it."""
 
 
 def run_cases(
@@ -24,27 +22,47 @@ def run_cases(
 ) -> Generator[Result, None, None]:
     """Each case's result, as it finishes. `timeout` is in seconds for one case."""
     waiting = deque(cases)
-    workers: list[_Worker] = []
+    if jobs < 1:
+        raise InputError(f"jobs must be at least 1, not {jobs}")
+    workers = [WorkerProcess(partial(judge, adapter=adapter), timeout) for _ in range(jobs)]
+    running: dict[WorkerProcess[Case, Verdict], Case] = {}
+
+    def give_next_case(worker: WorkerProcess[Case, Verdict]) -> None:
+        if waiting:
+            running[worker] = waiting.popleft()
+            worker.send(running[worker])
+        else:
+            worker.close()
+
     try:
-        while waiting or workers:
-            while waiting and len(workers) < jobs:
-                workers.append(_Worker(adapter, waiting.popleft(), timeout))
-            wait([worker.connection for worker in workers], min(worker.time_left() for worker in workers))
-            for worker in list(workers):
-                if result := worker.poll():
-                    if waiting and worker.is_alive():
-                        worker.begin(waiting.popleft())
-                    else:
-                        workers.remove(worker)
-                        worker.stop()
-                    yield result
+        for worker in workers:
+            give_next_case(worker)
+        while running:
+            for worker in wait_for_any(list(running)):
+                status, reason = _receive_verdict(worker)
+                result = Result(running.pop(worker).name, status, reason, worker.seconds_spent())
+                give_next_case(worker)
+                yield result
     finally:
         for worker in workers:
-            worker.stop()
+            worker.close()
 
 
-def judge(case: Case, adapter: Adapter) -> tuple[Status, str]:
-    """Runs a case in this process, and gives its status and the reason."""
+def _receive_verdict(worker: WorkerProcess[Case, Verdict]) -> Verdict:
+    try:
+        return worker.receive()
+    except WorkerTimedOut:
+        return Status.TIMEOUT, f"no result after {worker.timeout:g} s"
+    except WorkerCrashed as crash:
+        if crash.signal:
+            ending = f"signal {crash.signal} ({signal.strsignal(crash.signal)})"
+        else:
+            ending = f"exit status {crash.exit_code}"
+        return Status.CRASH, f"the process ended with {ending}"
+
+
+def judge(case: Case, adapter: Adapter) -> Verdict:
+    """Runs a case in this process."""
     try:
         call = _load(case, adapter)
         case = case.complete(case) if case.complete else case
@@ -66,80 +84,9 @@ def judge(case: Case, adapter: Adapter) -> tuple[Status, str]:
     return Status.PASS, ""
 
 
-def _load(case: Case, adapter: Adapter) -> Call:
+def _load(case: Case, adapter: Adapter) -> RunFunction:
     if isinstance(case.model, NnapiRecipe):
         return adapter.load_nnapi(case.model)
     if isinstance(case.model, Path) and case.is_tflite:
         return adapter.load_tflite(case.model)
     return adapter.load(case.model)
-
-
-class _Worker:
-    """A process that works on one case at a time. Its clock starts once it has reported in."""
-
-    STARTUP_SECONDS = 300.0
-
-    def __init__(self, adapter: Adapter, first_case: Case, timeout: float) -> None:
-        # Not fork: the parent has threads, and a fresh process inherits no runtime's state.
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, adapter))
-        self._process.start()
-        theirs.close()
-        self._case, self._timeout = first_case, timeout
-        self._ready = False
-        self._began = time.monotonic()
-
-    def begin(self, case: Case) -> None:
-        self._case, self._began = case, time.monotonic()
-        with suppress(ConnectionError):  # `poll` reports a death
-            self.connection.send(case)
-
-    def time_left(self) -> float:
-        limit = self._timeout if self._ready else self.STARTUP_SECONDS
-        return max(0.0, self._began + limit - time.monotonic())
-
-    def poll(self) -> Result | None:
-        """The result of the case in hand, once it has one."""
-        if not self.connection.poll():
-            return None if self.time_left() else self._lose(Status.TIMEOUT)
-        try:
-            verdict = self.connection.recv()
-        except (EOFError, ConnectionError):
-            self._process.join(self.time_left())
-            return self._lose(Status.CRASH)
-        if self._ready:
-            return self._result(*verdict)
-        self._ready = True
-        self.begin(self._case)
-        return None
-
-    def is_alive(self) -> bool:
-        return self._process.is_alive()
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self.connection.close()
-
-    def _lose(self, status: Status) -> Result:
-        self.stop()
-        if not self._ready:
-            raise ResourceError("a worker process could not start")
-        if status == Status.TIMEOUT:
-            return self._result(status, f"no result after {self._timeout:g} s")
-        code = self._process.exitcode or 0
-        ending = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-        return self._result(status, f"the process ended with {ending}")
-
-    def _result(self, status: Status, reason: str) -> Result:
-        return Result(self._case.name, status, reason, time.monotonic() - self._began)
-
-
-def _serve(connection: Connection, adapter: Adapter) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends its workers
-    warnings.simplefilter("ignore")
-    with suppress(EOFError, ConnectionError):
-        connection.send(None)
-        while True:
-            connection.send(judge(connection.recv(), adapter))

@@ -1,24 +1,26 @@
-"""Starts measured processes and gathers their figures."""
+"""Starts a worker process for each measurement, and gathers the figures."""
 
-import importlib.util
-import os
-import pickle
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import closing
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from opkiln.errors import OpkilnError, ResourceError, UnsupportedError
-
-WORKER = Path(__file__).with_name("worker.py")
+from opkiln.errors import OpkilnError, UnsupportedError
+from opkiln.peers.adapters.base import TimedAdapter, require_installed
+from opkiln.peers.adapters.litert import LiteRtAdapter
+from opkiln.peers.adapters.openvino import OpenVinoAdapter
+from opkiln.peers.adapters.ort import OnnxRuntimeAdapter
+from opkiln.peers.adapters.own import OpkilnAdapter
+from opkiln.peers.timing import Job, Measurement, measure_in_worker
+from opkiln.peers.worker import WorkerCrashed, WorkerProcess
 
 
 class Runtime(StrEnum):
+    """A runtime that can be measured."""
+
     OPKILN = "opkiln"
     ONNXRUNTIME = "onnxruntime"
     LITERT = "litert"
@@ -26,60 +28,39 @@ class Runtime(StrEnum):
 
     @property
     def package(self) -> str:
-        return "ai_edge_litert" if self is Runtime.LITERT else self.value
+        return self.adapter().package
 
-
-@dataclass(frozen=True)
-class Job:
-    """What every runtime is asked to do. `backend` and `kernel_cache` concern opkiln alone."""
-
-    model: Path
-    feeds: dict[str, Any]
-    threads: int
-    seconds: float
-    backend: str = "cpu"
-    kernel_cache: Path | None = None
-
-
-@dataclass(frozen=True)
-class Measurement:
-    import_seconds: float
-    first_result_seconds: float
-    latencies: list[float]
-    peak_bytes: int | None
-    outputs: list[Any]
-    """Of the first call: a model with state answers differently after each."""
-
-    @property
-    def latency(self) -> float:
-        return statistics.median(self.latencies)
+    def adapter(self, backend: str = "cpu") -> TimedAdapter:
+        """`backend` concerns opkiln alone."""
+        match self:
+            case Runtime.OPKILN:
+                return OpkilnAdapter(backend)
+            case Runtime.ONNXRUNTIME:
+                return OnnxRuntimeAdapter()
+            case Runtime.LITERT:
+                return LiteRtAdapter()
+            case Runtime.OPENVINO:
+                return OpenVinoAdapter()
 
 
 def require(runtime: Runtime) -> None:
-    if importlib.util.find_spec(runtime.package) is None:
-        raise ResourceError(f"{runtime} is not installed; `pip install {runtime.package}` adds it")
+    require_installed(runtime.package, known_as=runtime)
 
 
 def measure(runtime: Runtime, job: Job) -> Measurement:
     """Runs the job in a new process."""
     require(runtime)
-    arguments = {
-        "runtime": runtime.value,
-        "model": str(job.model),
-        "feeds": job.feeds,
-        "threads": job.threads,
-        "seconds": job.seconds,
-        "backend": job.backend,
-    }
-    cache = {"OPKILN_CACHE_DIR": str(job.kernel_cache)} if job.kernel_cache else {}
     with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-        request, reply = Path(folder, "request"), Path(folder, "reply")
-        request.write_bytes(pickle.dumps(arguments))
-        command = [sys.executable, "-P", str(WORKER), str(request), str(reply)]
-        process = subprocess.run(command, env=os.environ | cache, capture_output=True, errors="replace")
-        if process.returncode != 0:
-            raise UnsupportedError(f"{runtime} could not run {job.model.name}: {_failure(process)}")
-        return Measurement(**pickle.loads(reply.read_bytes()))
+        log = Path(folder, "log")
+        log.touch()
+        handler = partial(measure_in_worker, runtime.adapter(job.backend), log)
+        # The main script imports opkiln's compiler, which a peer must not pay for, nor opkiln get for free.
+        with closing(WorkerProcess(handler, timeout=None, imports_main=False)) as worker:
+            try:
+                return worker.ask(job)
+            except WorkerCrashed as crash:
+                reason = _why_it_ended(crash, log)
+    raise UnsupportedError(f"{runtime} could not run {job.model.name}: {reason}")
 
 
 def take_turns(
@@ -111,7 +92,8 @@ def _pool(turns: list[Measurement]) -> Measurement:
     )
 
 
-def _failure(process: subprocess.CompletedProcess[str]) -> str:
-    if process.returncode < 0:
-        return f"the process was ended by signal {-process.returncode}"
-    return process.stderr.strip().rpartition("\n")[2]
+def _why_it_ended(crash: WorkerCrashed, log: Path) -> str:
+    if crash.signal:
+        return f"the process was ended by signal {crash.signal}"
+    lines = log.read_text(errors="replace").strip().split("\n")
+    return lines[-1]

@@ -1,132 +1,169 @@
-"""The measured process: `python -P worker.py REQUEST REPLY`, where both arguments are pickle files.
+"""A process that answers one request at a time, so that a crash or a hang costs only that request.
 
-This file runs as a script and imports a runtime only when asked to, so that a peer's import time and memory
-include nothing of opkiln.
+>>> with closing(WorkerProcess(math.sqrt, timeout=10)) as worker:
+...     worker.ask(4.0)
+2.0
+
+To keep several busy, `send` to each, and `receive` from those that `wait_for_any` returns.
 """
 
-import copy
-import importlib
-import os
-import pickle
+import multiprocessing
+import signal
 import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any, Generic, TypeVar
 
-Feeds = dict[str, Any]
-Run = Callable[[Feeds], list[Any]]
+from opkiln.errors import ResourceError
 
-MIN_CALLS = 3
-WARM_UP_SHARE = 0.2
-MODULES = {"litert": "ai_edge_litert.interpreter"}
+DEFAULT_TIMEOUT = 120.0
+STARTUP_TIMEOUT = 300.0
 
-
-def open_session(library: Any, model: str, threads: int, **keywords: Any) -> Run:
-    options = library.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = library.InferenceSession(model, options, **keywords)
-    return lambda feeds: session.run(None, feeds)
+RequestT = TypeVar("RequestT")
+AnswerT = TypeVar("AnswerT")
 
 
-def open_openvino(library: Any, model: str, threads: int) -> Run:
-    # Left alone, OpenVINO computes in bfloat16 where the processor has it, and skips sibling hyper-threads.
-    config = {
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "ENABLE_HYPER_THREADING": True,
-    }
-    request = library.Core().compile_model(model, "CPU", config).create_infer_request()
-    return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple())
+class WorkerTimedOut(Exception):
+    """The process gave no answer in time, and has been killed."""
 
 
-def open_litert(library: Any, model: str, threads: int, examples: Feeds) -> Run:
-    interpreter = library.Interpreter(model, num_threads=threads)
-    inputs = interpreter.get_input_details()
-    names = [details["name"] for details in inputs]
-    if set(names) != set(examples):  # the file's names are empty or repeated, so only the order can tell
-        names = list(examples)
-    for name, details in zip(names, inputs, strict=True):
-        if examples[name].shape != tuple(details["shape"]):
-            interpreter.resize_tensor_input(details["index"], examples[name].shape)
-    interpreter.allocate_tensors()
-    fed = [(details["index"], name) for name, details in zip(names, inputs, strict=True)]
-    fetched = [details["index"] for details in interpreter.get_output_details()]
+class WorkerCrashed(Exception):
+    """The process ended without an answer."""
 
-    def run(feeds: Feeds) -> list[Any]:
-        for index, name in fed:
-            interpreter.set_tensor(index, feeds[name])
-        interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in fetched]
-
-    return run
+    def __init__(self, exit_code: int) -> None:
+        super().__init__(exit_code)
+        self.exit_code = exit_code
+        self.signal = -exit_code if exit_code < 0 else None
+        """The number of the signal that ended it, if one did."""
 
 
-def open_model(runtime: str, library: Any, model: str, feeds: Feeds, threads: int, backend: str) -> Run:
-    match runtime:
-        case "opkiln":
-            return open_session(library, model, threads, backend=backend)
-        case "onnxruntime":
-            return open_session(library, model, threads, providers=["CPUExecutionProvider"])
-        case "litert":
-            return open_litert(library, model, threads, feeds)
-        case _:
-            return open_openvino(library, model, threads)
+class WorkerProcess(Generic[RequestT, AnswerT]):
+    """Calls `handler(request)` in another process. The handler, requests and answers are pickled.
+
+    The process starts with the first request, and starts again after a crash or a time-out.
+    `timeout` is in seconds for one request, and leaves out the time that starting takes.
+    With `imports_main`, the process imports the program's main script, where a user's adapter may be defined.
+    """
+
+    def __init__(
+        self, handler: Callable[[RequestT], AnswerT], timeout: float | None, *, imports_main: bool = True
+    ) -> None:
+        self.timeout = timeout
+        self._handler = handler
+        self._imports_main = imports_main
+        self._process: BaseProcess | None = None
+        self._connection: Connection
+        self._is_starting = False
+        self._request: RequestT
+        self._began = 0.0
+
+    def ask(self, request: RequestT) -> AnswerT:
+        """Sends a request and waits for its answer."""
+        self.send(request)
+        wait_for_any([self])
+        return self.receive()
+
+    def send(self, request: RequestT) -> None:
+        self._request = request
+        if self._process is not None and self._process.is_alive():
+            self._pass_request_on()
+        else:
+            self.close()
+            self._start()  # `_is_done` passes the request on, once the process says that it is ready
+
+    def receive(self) -> AnswerT:
+        """For after `wait_for_any`. Raises `WorkerTimedOut` or `WorkerCrashed` if there is no answer."""
+        assert self._process is not None
+        if not self._connection.poll():
+            self.close()
+            raise WorkerTimedOut
+        try:
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            process = self._process
+            process.join(self._seconds_left())
+            self.close()
+            raise WorkerCrashed(process.exitcode or 0) from None
+
+    def seconds_spent(self) -> float:
+        """On the latest request."""
+        return time.monotonic() - self._began
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._connection.close()
+            self._process = None
+
+    def _start(self) -> None:
+        # Not fork: the parent has threads, and a fresh process inherits no runtime's state.
+        context = multiprocessing.get_context("spawn")
+        self._connection, other_end = context.Pipe()
+        process = context.Process(target=_serve, args=(other_end, self._handler))
+        with nullcontext() if self._imports_main else _main_script_hidden():
+            process.start()
+        self._process = process
+        other_end.close()
+        self._is_starting = True
+        self._began = time.monotonic()
+
+    def _pass_request_on(self) -> None:
+        self._began = time.monotonic()
+        with suppress(ConnectionError):  # `receive` reports the crash
+            self._connection.send(self._request)
+
+    def _seconds_left(self) -> float | None:
+        limit = STARTUP_TIMEOUT if self._is_starting else self.timeout
+        return None if limit is None else max(0.0, limit - self.seconds_spent())
+
+    def _is_done(self) -> bool:
+        """Whether the request has an answer, or will never have one."""
+        if not self._connection.poll() and self._seconds_left() != 0:
+            return False
+        if not self._is_starting:
+            return True
+        try:
+            self.receive()  # a process's first message only says that it is ready
+        except (WorkerCrashed, WorkerTimedOut):
+            raise ResourceError("a worker process could not start") from None
+        self._is_starting = False
+        self._pass_request_on()
+        return False
 
 
-def time_calls(run: Run, feeds: Feeds, seconds: float, min_calls: int) -> list[float]:
-    latencies: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(latencies) < min_calls or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run(feeds)
-        latencies.append(time.perf_counter() - start)
-    return latencies
+def wait_for_any(
+    workers: Sequence[WorkerProcess[RequestT, AnswerT]],
+) -> list[WorkerProcess[RequestT, AnswerT]]:
+    """Waits until some of these busy workers have answered, crashed or run out of time, and returns those."""
+    while True:
+        limits = [worker._seconds_left() for worker in workers]
+        shortest = min((limit for limit in limits if limit is not None), default=None)
+        wait([worker._connection for worker in workers], shortest)
+        if done := [worker for worker in workers if worker._is_done()]:
+            return done
 
 
-def peak_bytes() -> int | None:
-    """Peak resident memory, on Linux. Not from `getrusage`, whose figure starts at the parent's peak."""
-    if sys.platform != "linux":
-        return None
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024
-
-
-def measure(
-    runtime: str, model: str, feeds: Feeds, threads: int, seconds: float, backend: str
-) -> dict[str, Any]:
-    started = time.perf_counter()
-    library = importlib.import_module(MODULES.get(runtime, runtime))
-    imported = time.perf_counter()
-    run = open_model(runtime, library, model, feeds, threads, backend)
-    outputs = run(feeds)
-    answered = time.perf_counter()
-    outputs = copy.deepcopy(outputs)  # OpenVINO's are views, which the next call overwrites
-    time_calls(run, feeds, seconds * WARM_UP_SHARE, min_calls=0)
-    latencies = time_calls(run, feeds, seconds, MIN_CALLS)
-    return {
-        "import_seconds": imported - started,
-        "first_result_seconds": answered - imported,
-        "latencies": latencies,
-        "peak_bytes": peak_bytes(),
-        "outputs": outputs,
-    }
-
-
-def switch_telemetry_off() -> None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    # OpenVINO uses a silent stand-in when this package cannot be imported.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-
-
-def main(request: Path, reply: Path) -> None:
-    switch_telemetry_off()
+@contextmanager
+def _main_script_hidden() -> Iterator[None]:
+    """`multiprocessing` makes a new process import the script that `__main__` names, and has no switch."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
-        figures = measure(**pickle.loads(request.read_bytes()))
-    except Exception as error:
-        sys.exit(" ".join(str(error).split()) or type(error).__name__)
-    reply.write_bytes(pickle.dumps(figures))
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+def _serve(connection: Connection, handler: Callable[[Any], Any]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends its workers
+    warnings.simplefilter("ignore")
+    with suppress(EOFError, ConnectionError):  # the parent has gone
+        connection.send("ready")
+        while True:
+            connection.send(handler(connection.recv()))

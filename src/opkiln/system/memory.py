@@ -29,6 +29,15 @@ def available_memory() -> int:
     return min(amounts)
 
 
+def peak_memory() -> int | None:
+    """The most bytes that this process has had resident, or None where the system is not Linux."""
+    # Not from `getrusage`, whose figure starts at the parent's peak.
+    try:
+        return 1024 * cgroups.entry(cgroups.ROOT / "proc/self/status", "VmHWM")
+    except OSError:
+        return None
+
+
 def require_tensor_memory(shape: Sequence[int], dtype: np.dtype) -> None:
     needed = math.prod(filter(None, shape)) * dtype.itemsize
     if 0 in shape and needed < 1 << 63:  # an empty tensor needs only that its strides can be written

@@ -13,16 +13,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from opkiln.cli.display import console, format_seconds, print_line, print_warning
 from opkiln.conformance import Result, SkipList, Status, find_adapter, read_cases, run_cases
-from opkiln.conformance.adapters import ADAPTERS
 from opkiln.conformance.formats import BUILTIN, NODE_TESTS
 from opkiln.conformance.names import read_aliases, reversed_aliases
 from opkiln.conformance.reports import count_statuses, write_html, write_json, write_junit
 from opkiln.conformance.run_lists import is_run_list
-from opkiln.conformance.runner import DEFAULT_TIMEOUT
 from opkiln.conformance.selection import Shard, filter_cases
 from opkiln.conformance.skips import update_skip_file
 from opkiln.errors import InputError
 from opkiln.files import check_writable
+from opkiln.peers.adapters.registry import ADAPTERS
+from opkiln.peers.worker import DEFAULT_TIMEOUT
 from opkiln.system.cpus import usable_cpus
 
 CHECK_FAILED = 1

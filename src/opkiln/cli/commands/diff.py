@@ -17,7 +17,7 @@ from opkiln.conformance.diff import (
     Gap,
     Limits,
     Network,
-    Runtime,
+    Side,
     compare,
     read_network,
     write_repro,
@@ -25,9 +25,9 @@ from opkiln.conformance.diff import (
 from opkiln.conformance.diff.measure import DEFAULT_TOLERANCE
 from opkiln.conformance.diff.onnx_network import OnnxNetwork
 from opkiln.conformance.diff.repro import check_unused
-from opkiln.conformance.runner import DEFAULT_TIMEOUT
 from opkiln.errors import InputError
 from opkiln.frontends import describe
+from opkiln.peers.worker import DEFAULT_TIMEOUT
 
 THEY_PART = 1
 MOST_NODES_NAMED = 6
@@ -59,7 +59,7 @@ def diff(
     seed: options.Seed = 0,
 ) -> None:
     """Find the node at which two back ends part. Inputs without a file are made up."""
-    first, second = (Runtime(name, find_adapter(name), timeout) for name in (backend, against))
+    first, second = (Side(name, find_adapter(name), timeout) for name in (backend, against))
     # Not a session: two other runtimes may be compared on operators that opkiln lacks.
     declared: Any = SimpleNamespace(get_inputs=lambda: describe(model).inputs)
     feeds = gather_feeds(declared, files, shapes=shape, dims=dim, fills=fill, random_seed=seed)

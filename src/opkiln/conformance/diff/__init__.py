@@ -6,8 +6,8 @@ from opkiln.conformance.diff.measure import Gap, Limits
 from opkiln.conformance.diff.network import Network
 from opkiln.conformance.diff.onnx_network import OnnxNetwork
 from opkiln.conformance.diff.repro import write_repro
-from opkiln.conformance.diff.runtime import Runtime
 from opkiln.conformance.diff.search import Fault, Findings, compare
+from opkiln.conformance.diff.side import Side
 
 __all__ = [
     "Fault",
@@ -15,7 +15,7 @@ __all__ = [
     "Gap",
     "Limits",
     "Network",
-    "Runtime",
+    "Side",
     "compare",
     "read_network",
     "write_repro",

@@ -9,7 +9,7 @@ from typing import Any
 from opkiln.conformance.compare import difference
 from opkiln.conformance.diff.measure import Gap, Limits
 from opkiln.conformance.diff.network import Cut, Network, Node, Values
-from opkiln.conformance.diff.runtime import RunFailed, Runtime
+from opkiln.conformance.diff.side import RunFailed, Side
 from opkiln.errors import InputError
 
 DRIFT_MARGIN = 10
@@ -44,7 +44,7 @@ class Findings:
         return not self.fault and not any(gap.parts for gap in self.outputs.values())
 
 
-def compare(network: Network, feeds: Values, first: Runtime, second: Runtime, limits: Limits) -> Findings:
+def compare(network: Network, feeds: Values, first: Side, second: Side, limits: Limits) -> Findings:
     """`first` is trusted, unless only `second` can run the model."""
     failures = []
     for trusted, suspect in ((first, second), (second, first)):
@@ -58,9 +58,7 @@ def compare(network: Network, feeds: Values, first: Runtime, second: Runtime, li
 
 
 class _Search:
-    def __init__(
-        self, network: Network, feeds: Values, trusted: Runtime, suspect: Runtime, limits: Limits
-    ) -> None:
+    def __init__(self, network: Network, feeds: Values, trusted: Side, suspect: Side, limits: Limits) -> None:
         self.network, self.trusted, self.suspect, self.limits = network, trusted, suspect, limits
         self.whole = network.whole(feeds)
         self.values = dict(feeds)
@@ -89,11 +87,11 @@ class _Search:
         network = self.network
         cut = network.cut(network.nodes, network.results(network.nodes), self.values)
         traces = []
-        for runtime in (self.trusted, self.suspect):
+        for side in (self.trusted, self.suspect):
             try:
-                traces.append(runtime.run(cut))
+                traces.append(side.run(cut))
             except RunFailed as failure:
-                self.found.notes.append(f"With every tensor exposed, {runtime.name} {failure}")
+                self.found.notes.append(f"With every tensor exposed, {side.name} {failure}")
         if traces:
             self.values |= traces[-1]
         if len(traces) == 2:

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from opkiln import frontends
-from opkiln.conformance.adapters import find_adapter
 from opkiln.conformance.cases import Case, DataSet, Tolerance
 from opkiln.conformance.files import reading
 from opkiln.errors import InputError, UnsupportedError
 from opkiln.graph import dtypes
+from opkiln.peers.adapters.registry import find_adapter
 
 SEED = 0
 FLOAT_SHARE = 1e-3

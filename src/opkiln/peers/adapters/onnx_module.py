@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 from unittest import SkipTest
 
-from opkiln.conformance.adapters.base import Adapter, Call, read_onnx, switch_telemetry_off
-from opkiln.conformance.adapters.ort import UNSUPPORTED
 from opkiln.errors import UnsupportedError
+from opkiln.peers.adapters.base import Adapter, RunFunction, read_onnx, switch_telemetry_off
+from opkiln.peers.adapters.ort import UNSUPPORTED
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class OnnxModuleAdapter(Adapter):
         switch_telemetry_off()
         return importlib.import_module(self.package)
 
-    def load(self, model: bytes | Path) -> Call:
+    def load(self, model: bytes | Path) -> RunFunction:
         backend = self.module()
         proto = read_onnx(model)
         if hasattr(backend, "is_compatible") and not backend.is_compatible(proto):

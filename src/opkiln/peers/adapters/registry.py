@@ -1,16 +1,14 @@
-"""The runtimes that can be checked, one module each."""
+"""Finds the adapter that `--backend NAME` means."""
 
-import importlib.util
 from importlib.metadata import EntryPoint, entry_points
 
-from opkiln.conformance.adapters.base import Adapter
-from opkiln.conformance.adapters.litert import LiteRtAdapter
-from opkiln.conformance.adapters.onnx_module import OnnxModuleAdapter
-from opkiln.conformance.adapters.openvino import OpenVinoAdapter
-from opkiln.conformance.adapters.ort import OnnxRuntimeAdapter
-from opkiln.conformance.adapters.own import OpkilnAdapter
-from opkiln.conformance.files import reading
 from opkiln.errors import InputError, ResourceError
+from opkiln.peers.adapters.base import Adapter, require_installed
+from opkiln.peers.adapters.litert import LiteRtAdapter
+from opkiln.peers.adapters.onnx_module import OnnxModuleAdapter
+from opkiln.peers.adapters.openvino import OpenVinoAdapter
+from opkiln.peers.adapters.ort import OnnxRuntimeAdapter
+from opkiln.peers.adapters.own import OpkilnAdapter
 from opkiln.session.devices import why_no_gpu
 
 PLUG_IN_GROUP = "opkiln.backends"
@@ -47,15 +45,19 @@ def find_adapter(name: str) -> Adapter:
 
 
 def _installed(adapter: Adapter) -> Adapter:
-    if importlib.util.find_spec(adapter.package) is None:
-        raise ResourceError(f"{adapter.package} is not installed; `pip install {adapter.package}` adds it")
+    require_installed(adapter.package, known_as=adapter.package)
     return adapter
 
 
 def _plug_in(entry: EntryPoint) -> Adapter:
-    with reading(f"the plug-in {entry.name} ({entry.value})"):
+    plug_in = f"the plug-in {entry.name} ({entry.value})"
+    try:
         found = entry.load()
         adapter = found() if isinstance(found, type) else found
-        if not isinstance(adapter, Adapter):
-            raise InputError("it is not an opkiln.conformance.Adapter")
+    except KeyError as error:  # its text is only the key
+        raise InputError(f"{plug_in}: {error} is missing") from error
+    except Exception as error:
+        raise InputError(f"{plug_in}: {error}") from error
+    if not isinstance(adapter, Adapter):
+        raise InputError(f"{plug_in}: it is not an opkiln.conformance.Adapter")
     return adapter
