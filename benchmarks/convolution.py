@@ -22,14 +22,14 @@ SIZES = [(16, 128, 16), (64, 128, 28), (64, 256, 14), (64, 512, 7), (64, 1024, 1
 """Batch, channels in and out, and the image's side: the 1 x 1 layers that end MIOpen's FP8 tests."""
 PROBLEMS = [conv.Problem((n, c, side, side), (c, c, 1, 1), "float8_e4m3fn") for n, c, side in SIZES]
 
-Call = Callable[[], np.ndarray]
+Convolve = Callable[[], np.ndarray]
 
 
-def with_opkiln(x: np.ndarray, w: np.ndarray, threads: int) -> Call:
+def with_opkiln(x: np.ndarray, w: np.ndarray, threads: int) -> Convolve:
     return lambda: conv.forward(x, w, scale=SCALE, threads=threads)
 
 
-def with_torch(x: np.ndarray, w: np.ndarray, threads: int) -> Call:
+def with_torch(x: np.ndarray, w: np.ndarray, threads: int) -> Convolve:
     import torch
 
     torch.set_num_threads(threads)
@@ -47,7 +47,7 @@ class Measured(NamedTuple):
     first_image: np.ndarray
 
 
-def measure(prepare: Callable[..., Call], threads: int) -> list[Measured]:
+def measure(prepare: Callable[..., Convolve], threads: int) -> list[Measured]:
     found = []
     for problem in PROBLEMS:
         call = prepare(*map(random_operand, problem.operand_shapes, problem.operand_types, (0, 1)), threads)

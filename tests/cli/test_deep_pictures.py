@@ -11,7 +11,7 @@ from PIL import Image
 
 from opkiln import InputError
 from opkiln.cli.inputs.images import ImageOptions, read_image
-from opkiln.cli.inputs.slots import Slot
+from opkiln.cli.inputs.specs import InputSpec
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,8 +58,8 @@ RAMPS = {
 def read(tmp_path):
     def read(data, dtype=np.float32, shape=(1, 4), **options):
         (tmp_path / "picture").write_bytes(data)
-        slot = Slot("x", "tensor", np.dtype(dtype), list(shape))
-        return read_image(tmp_path / "picture", slot, ImageOptions(**options))
+        spec = InputSpec("x", "tensor", np.dtype(dtype), list(shape))
+        return read_image(tmp_path / "picture", spec, ImageOptions(**options))
 
     return read
 

@@ -4,8 +4,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image
 
 from opkiln import InputError
-from opkiln.cli.inputs.images import ImageOptions, Layout, Normalization, Resize, read_image
-from opkiln.cli.inputs.slots import Slot
+from opkiln.cli.inputs.images import ImageOptions, Normalization, PictureLayout, Resize, read_image
+from opkiln.cli.inputs.specs import InputSpec
 
 ORANGE = (255, 102, 0)
 
@@ -15,7 +15,7 @@ def read(tmp_path):
     def read(shape, dtype=np.float32, image=None, exif=b"", **options):
         path = tmp_path / "picture.png"
         (image or Image.new("RGB", (7, 5), ORANGE)).save(path, exif=exif)
-        return read_image(path, Slot("x", "tensor", np.dtype(dtype), shape), ImageOptions(**options))
+        return read_image(path, InputSpec("x", "tensor", np.dtype(dtype), shape), ImageOptions(**options))
 
     return read
 
@@ -61,7 +61,7 @@ def test_integer_inputs_get_whole_pixels(read, dtype, expected):
 
 def test_layout_settles_an_ambiguous_shape(read):
     assert_array_equal(read([1, 3, 3, 3], np.uint8)[0, :, 0, 0], ORANGE)
-    assert_array_equal(read([1, 3, 3, 3], np.uint8, layout=Layout.NHWC)[0, 0, 0], ORANGE)
+    assert_array_equal(read([1, 3, 3, 3], np.uint8, layout=PictureLayout.NHWC)[0, 0, 0], ORANGE)
 
 
 def test_exif_orientation_is_applied(read):

@@ -12,7 +12,7 @@ from conformance.faulty import FaultyAdapter
 from opkiln.cli import main
 from opkiln.conformance import Adapter, Status, find_adapter, read_cases
 from opkiln.conformance.diff import Limits, Side, compare, read_network, write_repro
-from opkiln.conformance.diff.network import Cut
+from opkiln.conformance.diff.network import Submodel
 from opkiln.conformance.diff.side import RunFailed, answer
 from opkiln.conformance.runner import judge
 from opkiln.peers.adapters.ort import OnnxRuntimeAdapter
@@ -70,8 +70,8 @@ class InProcess(Side):
         super().__init__(name, adapter, *timeout)
         self.adapter = adapter
 
-    def _ask(self, cut, folder):
-        return answer(self.adapter, (cut, folder))
+    def _ask(self, submodel, folder):
+        return answer(self.adapter, (submodel, folder))
 
 
 REFERENCE = find_adapter("reference")
@@ -143,7 +143,7 @@ def test_a_fusion_that_exposed_tensors_hide_is_found_by_bisection(tmp_path):
     )
     ort = FoldsPads()
     found = search(path, {"x": X}, ort)
-    assert not any(gap.parts for gap in found.tensors.values())
+    assert not any(gap.over_limit for gap in found.tensors.values())
     assert reproduced(tmp_path, found, ort) == ["Pad", "MaxPool"]
 
 
@@ -151,7 +151,7 @@ def test_accumulated_rounding_is_no_fault(tmp_path):
     found = search(chain(tmp_path, *["Abs"] * 12), {"t0": X}, Flawed())
     assert not found.agree
     assert found.fault is None
-    assert found.alone and not any(gap.parts for gap in found.alone.values())
+    assert found.alone and not any(gap.over_limit for gap in found.alone.values())
 
 
 def test_a_refusal_is_traced_to_its_node(tmp_path):
@@ -163,8 +163,8 @@ def test_a_refusal_is_traced_to_its_node(tmp_path):
 def test_a_crash_is_an_answer():
     with closing(Side("faulty", FaultyAdapter())) as runtime:
         with pytest.raises(RunFailed, match="crashes: Killed"):
-            runtime.run(Cut(b"crash", {}, {}))
-        assert runtime.run(Cut(b"", {"x": np.array(-2)}, {"y": "y"})) == {"y": 2}
+            runtime.run(Submodel(b"crash", {}, {}))
+        assert runtime.run(Submodel(b"", {"x": np.array(-2)}, {"y": "y"})) == {"y": 2}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_a_crash_is_an_answer():
 )
 def test_errors(actual, expected, error):
     gap = Limits().gap(np.array(actual), np.array(expected))
-    assert (gap.error, gap.parts) == (error, error > 0)
+    assert (gap.error, gap.over_limit) == (error, error > 0)
 
 
 def test_a_tflite_model_is_cut_for_litert(tmp_path):
@@ -188,9 +188,11 @@ def test_a_tflite_model_is_cut_for_litert(tmp_path):
     (tmp_path / "model.tflite").write_bytes(serialize(graph))
     network = read_network(tmp_path / "model.tflite")
     middle = network.nodes[1]
-    cut = network.cut([middle], list(middle.outputs), {network.nodes[0].inputs[0]: X, middle.inputs[0]: X})
+    submodel = network.cut(
+        [middle], list(middle.outputs), {network.nodes[0].inputs[0]: X, middle.inputs[0]: X}
+    )
     for adapter in (REFERENCE, find_adapter("litert")):
-        (result,) = InProcess("", adapter).run(cut).values()
+        (result,) = InProcess("", adapter).run(submodel).values()
         np.testing.assert_allclose(result, np.exp(X), rtol=1e-5)
 
 

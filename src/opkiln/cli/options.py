@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opkiln.cli.inputs import Layout, Normalization, Resize
+from opkiln.cli.inputs import Normalization, PictureLayout, Resize
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The model file.")]
 Files = Annotated[
@@ -43,5 +43,7 @@ Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="Then divide by t
 Resizing = Annotated[
     Resize, typer.Option(help="Stretch a picture to the input, or keep its proportions and crop.")
 ]
-Axes = Annotated[Layout | None, typer.Option(help="A picture's axes, where the input's shape leaves doubt.")]
+Axes = Annotated[
+    PictureLayout | None, typer.Option(help="A picture's axes, where the input's shape leaves doubt.")
+]
 Bgr = Annotated[bool, typer.Option("--bgr", help="Put blue first and red last.")]

@@ -25,7 +25,7 @@ WRITTEN_REASON = re.compile(f"({'|'.join(Status)}): ")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListEntry:
     text: str
     place: str
     pattern: re.Pattern[str]
@@ -36,7 +36,7 @@ class SkipList:
     """Entries that name cases to leave out, and lists that name the only cases to run, by their titles."""
 
     def __init__(
-        self, entries: Sequence[Entry] = (), run_lists: Mapping[str, Sequence[Entry]] | None = None
+        self, entries: Sequence[ListEntry] = (), run_lists: Mapping[str, Sequence[ListEntry]] | None = None
     ) -> None:
         self.entries = entries
         self.run_lists = run_lists or {}
@@ -46,12 +46,14 @@ class SkipList:
         cls, *paths: Path, aliases: Mapping[str, str] = NO_ALIASES, section: str | None = None
     ) -> "SkipList":
         """`section` is the back end to take from a list in ONNX Runtime Web's form."""
-        entries: list[Entry] = []
+        entries: list[ListEntry] = []
         run_lists = {}
         for path in paths:
             if is_run_list(path):
                 title = f"{path.name}, section {section}"
-                run_lists[title] = [Entry(text, title, match) for text, match in read_run_list(path, section)]
+                run_lists[title] = [
+                    ListEntry(text, title, match) for text, match in read_run_list(path, section)
+                ]
             else:
                 entries += _entries(read_text(path), path, aliases)
         if section and not run_lists:
@@ -68,7 +70,7 @@ class SkipList:
                 return f"not listed in {title}"
         return None
 
-    def unmatched(self, names: Collection[str]) -> list[Entry]:
+    def unmatched(self, names: Collection[str]) -> list[ListEntry]:
         entries = chain(self.entries, *self.run_lists.values())
         return [entry for entry in entries if not any(map(entry.pattern.match, names))]
 
@@ -120,7 +122,7 @@ def _as_entry(name: str) -> str:
     return re.sub(r"(?<!\S)#|[^\S ]|^ | $", "?", name)
 
 
-def _entries(text: str, path: Path, aliases: Mapping[str, str]) -> Iterator[Entry]:
+def _entries(text: str, path: Path, aliases: Mapping[str, str]) -> Iterator[ListEntry]:
     heading: list[str] = []
     under_heading = False
     for number, line in enumerate(text.splitlines(), 1):
@@ -128,7 +130,7 @@ def _entries(text: str, path: Path, aliases: Mapping[str, str]) -> Iterator[Entr
         if name:
             place = f"{path.name}, line {number}"
             reason = comment or " ".join(heading) or f"listed in {place}"
-            yield Entry(name, place, listed_pattern(name, aliases), reason)
+            yield ListEntry(name, place, listed_pattern(name, aliases), reason)
         elif not line.strip():
             heading = []
         else:

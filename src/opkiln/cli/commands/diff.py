@@ -22,7 +22,7 @@ from opkiln.conformance.diff import (
     read_network,
     write_repro,
 )
-from opkiln.conformance.diff.measure import DEFAULT_TOLERANCE
+from opkiln.conformance.diff.gaps import DEFAULT_TOLERANCE
 from opkiln.conformance.diff.onnx_network import OnnxNetwork
 from opkiln.conformance.diff.repro import check_unused
 from opkiln.errors import InputError
@@ -97,7 +97,7 @@ def _print_errors(network: Network, found: Findings, top: int) -> None:
             name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}...",
             _format_gap(found.tensors[name]),
             _format_gap(found.alone.get(name)),
-            "fault" if node in blamed else "parts" if found.tensors[name].parts else "",
+            "fault" if node in blamed else "parts" if found.tensors[name].over_limit else "",
         )
         for node, name in listed[start : start + count]
     ]
@@ -111,7 +111,7 @@ def _print_verdict(network: Network, found: Findings) -> None:
         print_line(note[:LONGEST_NOTE], "yellow")
     for name, gap in found.outputs.items():
         print_line(f"Output {name!r}: error {_format_gap(gap)}, limit {gap.limit:.2g}")
-    parting = {name for name, gap in found.tensors.items() if gap.parts}
+    parting = {name for name, gap in found.tensors.items() if gap.over_limit}
     if first := next((node for node in network.nodes if parting.intersection(node.outputs)), None):
         print_line(f"First node whose output parts: {first}")
     pair = f"{found.trusted} and {found.suspect}"
@@ -123,7 +123,7 @@ def _print_verdict(network: Network, found: Findings) -> None:
         print_line(f"    {fault.reason[:LONGEST_NOTE]}")
     elif found.agree:
         print_line(f"{pair} agree", "bold green")
-    elif found.notes or any(gap.parts for gap in found.alone.values()):
+    elif found.notes or any(gap.over_limit for gap in found.alone.values()):
         print_line(f"{pair} part, but no cut-down model shows why", "bold red")
     else:
         print_line(

@@ -11,14 +11,14 @@ import opkiln
 from opkiln.cli import options
 from opkiln.cli.display import print_line
 from opkiln.cli.inputs import ImageOptions, Resize
-from opkiln.cli.inputs.slots import make_slots
+from opkiln.cli.inputs.specs import make_specs
 from opkiln.cli.training.batches import plan_batches
-from opkiln.cli.training.choices import Loss, Optimizer, Precision, Schedule
+from opkiln.cli.training.choices import LossChoice, OptimizerChoice, PrecisionChoice, ScheduleChoice
 from opkiln.cli.training.classes import count_classes
-from opkiln.cli.training.datasets import open_dataset
+from opkiln.cli.training.datasets import open_training_data
 from opkiln.cli.training.history import History
-from opkiln.cli.training.loop import Loop, Stopped
-from opkiln.cli.training.origin import Origin
+from opkiln.cli.training.loop import EpochLoop, Stopped
+from opkiln.cli.training.origin import DataOrigin
 from opkiln.cli.training.plot import loss_plot, sparkline
 from opkiln.cli.training.resuming import resume_history, resume_trainer, tell_changes
 from opkiln.errors import InputError
@@ -43,15 +43,23 @@ def train(
         int | None, typer.Option(min=1, help="Examples a batch: 32, unless the model fixes it.")
     ] = None,
     lr: Annotated[float, typer.Option(help="The learning rate.")] = 1e-3,
-    schedule: Annotated[Schedule, typer.Option(help="How the rate falls to 0.")] = Schedule.CONSTANT,
+    schedule: Annotated[
+        ScheduleChoice, typer.Option(help="How the rate falls to 0.")
+    ] = ScheduleChoice.CONSTANT,
     warmup: Annotated[int, typer.Option(min=0, help="Steps over which the rate first rises.")] = 0,
-    optimizer: Annotated[Optimizer, typer.Option(help="SGD has a momentum of 0.9.")] = Optimizer.ADAMW,
+    optimizer: Annotated[
+        OptimizerChoice, typer.Option(help="SGD has a momentum of 0.9.")
+    ] = OptimizerChoice.ADAMW,
     weight_decay: Annotated[float | None, typer.Option(help="Replaces the optimizer's own.")] = None,
-    loss: Annotated[Loss, typer.Option(help="Of the first output and the target.")] = Loss.CROSS_ENTROPY,
+    loss: Annotated[
+        LossChoice, typer.Option(help="Of the first output and the target.")
+    ] = LossChoice.CROSS_ENTROPY,
     trainable: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Train only these weights. Repeatable.")
     ] = None,
-    precision: Annotated[Precision, typer.Option(help="Of matmuls and convolutions.")] = Precision.FLOAT32,
+    precision: Annotated[
+        PrecisionChoice, typer.Option(help="Of matmuls and convolutions.")
+    ] = PrecisionChoice.FLOAT32,
     clip_norm: Annotated[float | None, typer.Option(help="Limit the gradients' global norm.")] = None,
     accumulate: Annotated[int, typer.Option(min=1, help="Batches to average for each step.")] = 1,
     training_mode: Annotated[
@@ -89,10 +97,12 @@ def train(
     _check_apart({"DATA": data, "--checkpoint": rescue, "--plot": plot}, {"--output": output})
 
     pictures = ImageOptions(normalize, scale, mean, std, resize, layout, bgr)
-    dataset = open_dataset(data, make_slots(inputs, shape or (), dim or ()), target, pictures)
-    declared = make_slots(inputs, (), ()).values()
+    dataset = open_training_data(data, make_specs(inputs, shape or (), dim or ()), target, pictures)
+    declared = make_specs(inputs, (), ()).values()
     batches = plan_batches(declared, len(dataset.targets), validation, batch_size, seed)
-    history = History(batches, Origin.of(dataset), {"--lr": lr, "--schedule": schedule, "--warmup": warmup})
+    history = History(
+        batches, DataOrigin.of(dataset), {"--lr": lr, "--schedule": schedule, "--warmup": warmup}
+    )
     if resume:
         earlier = resume_history(history, dataset, resume, epochs)
     if not (steps := history.batches_by(epochs) // accumulate):
@@ -124,7 +134,7 @@ def train(
         f"Training {len(trainer.trainable)} tensors on {batches.examples - batches.held_out:,} examples, "
         f"with {batches.held_out:,} held out" + (f", from batch {len(history.losses) + 1}" if resume else "")
     )
-    loop = Loop(trainer, dataset, history, loss.classifies)
+    loop = EpochLoop(trainer, dataset, history, loss.classifies)
     with loop.answering_ctrl_c():
         try:
             loop.run(epochs, checkpoint)

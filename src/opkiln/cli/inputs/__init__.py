@@ -1,6 +1,6 @@
 """Turns a command line's files and flags into the feeds of a run."""
 
 from opkiln.cli.inputs.feeds import gather_feeds
-from opkiln.cli.inputs.images import ImageOptions, Layout, Normalization, Resize
+from opkiln.cli.inputs.images import ImageOptions, Normalization, PictureLayout, Resize
 
-__all__ = ["ImageOptions", "Layout", "Normalization", "Resize", "gather_feeds"]
+__all__ = ["ImageOptions", "PictureLayout", "Normalization", "Resize", "gather_feeds"]

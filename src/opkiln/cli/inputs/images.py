@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from opkiln.cli.inputs.deep_pictures import DeepPicture, deep_picture
-from opkiln.cli.inputs.slots import Dim, Slot
+from opkiln.cli.inputs.specs import Dim, InputSpec
 from opkiln.cli.quantization import Quantization
 from opkiln.errors import InputError
 
 
-class Layout(StrEnum):
+class PictureLayout(StrEnum):
     NCHW = "nchw"
     NHWC = "nhwc"
 
@@ -56,7 +56,7 @@ class ImageOptions:
     mean: str | None = None
     std: str | None = None
     resize: Resize = Resize.STRETCH
-    layout: Layout | None = None
+    layout: PictureLayout | None = None
     bgr: bool = False
     quantized: Mapping[str, Quantization] = field(default_factory=dict)
 
@@ -66,23 +66,23 @@ class ImageOptions:
         return adjusted or self.normalization not in (None, Normalization.RAW)
 
 
-def read_image(path: Path, slot: Slot, options: ImageOptions) -> np.ndarray:
+def read_image(path: Path, spec: InputSpec, options: ImageOptions) -> np.ndarray:
     image, deep = _open_upright(path)
-    dims = _name_axes(slot, options.layout)
-    if dims is None or slot.dtype is None or slot.dtype.kind in "bOSU":
+    dims = _name_axes(spec, options.layout)
+    if dims is None or spec.dtype is None or spec.dtype.kind in "bOSU":
         raise InputError(
-            f"{path} is a picture, but input {slot} is not: "
+            f"{path} is a picture, but input {spec} is not: "
             "expected numbers with a height, a width and 1, 3 or 4 channels"
         )
     mode = MODE_BY_CHANNELS.get(dims.get("c", 1), "RGB")
     size = _size_or(dims["w"], image.width), _size_or(dims["h"], image.height)
     fit = ImageOps.fit if options.resize is Resize.CROP else Image.Image.resize
     if deep:
-        grey = Image.fromarray(_deep_pixels(deep, slot, slot.dtype, options).astype(np.float32))
+        grey = Image.fromarray(_deep_pixels(deep, spec, spec.dtype, options).astype(np.float32))
         pixels = _with_channels(np.asarray(fit(grey, size, Image.Resampling.BILINEAR)), mode)
     else:
         pixels = np.atleast_3d(np.asarray(fit(image.convert(mode), size, Image.Resampling.BILINEAR)))
-    values = _to_values(pixels, slot, slot.dtype, options)
+    values = _to_values(pixels, spec, spec.dtype, options)
     if options.bgr and mode != "L":
         values[..., :3] = values[..., 2::-1]
     batch = np.repeat(values[np.newaxis], _size_or(dims.get("n"), 1), axis=0)
@@ -103,9 +103,9 @@ def _open_upright(path: Path) -> tuple[Image.Image, DeepPicture | None]:
         raise InputError(f"cannot read {path} as a picture: {error}") from error
 
 
-def _deep_pixels(picture: DeepPicture, slot: Slot, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
+def _deep_pixels(picture: DeepPicture, spec: InputSpec, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
     """An input of 16-bit integers is as deep as the picture, and gets its samples."""
-    is_deep_input = dtype in (np.uint16, np.int16) and slot.name not in options.quantized
+    is_deep_input = dtype in (np.uint16, np.int16) and spec.name not in options.quantized
     if is_deep_input and picture.samples.dtype.kind != "f":
         return picture.samples_for(dtype)
     return picture.pixels(has_own_scale=options.scale is not None)
@@ -116,9 +116,9 @@ def _with_channels(grey: np.ndarray, mode: str) -> np.ndarray:
     return np.dstack([opaque if channel == "A" else grey for channel in mode]).astype(np.float64)
 
 
-def _name_axes(slot: Slot, layout: Layout | None) -> dict[str, Dim] | None:
+def _name_axes(spec: InputSpec, layout: PictureLayout | None) -> dict[str, Dim] | None:
     """The input's dimensions by letter, in its own order; None if it cannot hold a picture."""
-    shape = slot.shape or ()
+    shape = spec.shape or ()
     orders = AXIS_ORDERS.get(len(shape), ())
     readings = [
         dict(zip(order, shape, strict=True))
@@ -137,15 +137,15 @@ def _size_or(dim: Dim, default: int) -> int:
     return dim if isinstance(dim, int) else default
 
 
-def _to_values(pixels: np.ndarray, slot: Slot, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
-    quantization = options.quantized.get(slot.name)
+def _to_values(pixels: np.ndarray, spec: InputSpec, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
+    quantization = options.quantized.get(spec.name)
     if quantization and (options.normalizes or dtype.itemsize > 1):
         return quantization.encode(
-            _to_values(pixels, slot, np.dtype(float), replace(options, quantized={})), dtype
+            _to_values(pixels, spec, np.dtype(float), replace(options, quantized={})), dtype
         )
     if dtype.kind in "iu":
         if options.normalizes:
-            raise InputError(f"input {slot} takes whole pixels, so it cannot be normalised")
+            raise InputError(f"input {spec} takes whole pixels, so it cannot be normalised")
         zero_point = -128 if dtype == np.int8 else 0
         return (pixels.astype(np.float64).round() + zero_point).astype(dtype)
     scale, mean, std = PRESETS[options.normalization or Normalization.UNIT]

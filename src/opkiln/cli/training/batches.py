@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln.cli.inputs.slots import Slot
+from opkiln.cli.inputs.specs import InputSpec
 from opkiln.errors import InputError
 
 DEFAULT_BATCH_SIZE = 32
@@ -36,11 +36,11 @@ class Batches:
 
 
 def plan_batches(
-    slots: Iterable[Slot], examples: int, validation: float, batch_size: int | None, seed: int
+    specs: Iterable[InputSpec], examples: int, validation: float, batch_size: int | None, seed: int
 ) -> Batches:
     if not 0 <= validation < 1:
         raise InputError(f"--validation is a share from 0 to below 1, not {validation}")
-    fixed = next((slot.shape[0] for slot in slots if slot.shape and isinstance(slot.shape[0], int)), None)
+    fixed = next((spec.shape[0] for spec in specs if spec.shape and isinstance(spec.shape[0], int)), None)
     if fixed and batch_size not in (None, fixed):
         raise InputError(f"the model's batch size is fixed at {fixed}; --accumulate makes larger steps")
     smallest = fixed or 1

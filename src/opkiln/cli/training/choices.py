@@ -10,7 +10,7 @@ from opkiln.errors import InputError
 SGD_MOMENTUM = 0.9
 
 
-class Loss(StrEnum):
+class LossChoice(StrEnum):
     CROSS_ENTROPY = "cross_entropy"
     NLL = "nll"
     BCE = "bce"
@@ -18,16 +18,16 @@ class Loss(StrEnum):
 
     @property
     def classifies(self) -> bool:
-        return self in (Loss.CROSS_ENTROPY, Loss.NLL)
+        return self in (LossChoice.CROSS_ENTROPY, LossChoice.NLL)
 
 
-class Precision(StrEnum):
+class PrecisionChoice(StrEnum):
     FLOAT32 = "float32"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
 
 
-class Schedule(StrEnum):
+class ScheduleChoice(StrEnum):
     CONSTANT = "constant"
     LINEAR = "linear"
     COSINE = "cosine"
@@ -35,11 +35,11 @@ class Schedule(StrEnum):
     def over(self, steps: int, lr: float, warmup: int) -> optim.Schedule:
         if not 0 < lr < math.inf:
             raise InputError(f"--lr must be a positive number, not {lr}")
-        decay = {Schedule.LINEAR: optim.linear, Schedule.COSINE: optim.cosine}.get(self)
+        decay = {ScheduleChoice.LINEAR: optim.linear, ScheduleChoice.COSINE: optim.cosine}.get(self)
         return optim.warmup(decay(lr, steps - warmup) if decay else lr, warmup)
 
 
-class Optimizer(StrEnum):
+class OptimizerChoice(StrEnum):
     ADAMW = "adamw"
     ADAM = "adam"
     LAMB = "lamb"
@@ -48,7 +48,7 @@ class Optimizer(StrEnum):
     def make(self, rate: optim.Schedule, weight_decay: float | None) -> optim.Optimizer:
         plain: optim.Adam | optim.SGD = (
             optim.SGD(rate, SGD_MOMENTUM)
-            if self is Optimizer.SGD
+            if self is OptimizerChoice.SGD
             else {"adamw": optim.AdamW, "adam": optim.Adam, "lamb": optim.LAMB}[self](rate)
         )
         return plain if weight_decay is None else replace(plain, weight_decay=weight_decay)

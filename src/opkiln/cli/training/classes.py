@@ -3,12 +3,12 @@
 import numpy as np
 
 from opkiln.cli.display import format_shape
-from opkiln.cli.training.datasets import Dataset
+from opkiln.cli.training.datasets import TrainingData
 from opkiln.errors import InputError
 from opkiln.losses import NLL
 
 
-def count_classes(data: Dataset, scores: np.ndarray) -> int:
+def count_classes(data: TrainingData, scores: np.ndarray) -> int:
     """How many the model has, by its scores for one batch. Refuses labels beyond them."""
     count, labels = scores.shape[_class_axis(scores, data.targets)], data.targets
     if len(data.classes) > count:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from opkiln.cli.display import format_names
 from opkiln.cli.inputs.images import ImageOptions, read_image
-from opkiln.cli.inputs.slots import Slot
+from opkiln.cli.inputs.specs import InputSpec
 from opkiln.cli.inputs.tensor_files import read_npz
 from opkiln.errors import InputError
 from opkiln.graph import dtypes
@@ -21,7 +21,7 @@ TARGET_NAMES = ("y", "label", "labels", "target", "targets", "arr_1")
 
 
 @dataclass(frozen=True)
-class Dataset:
+class TrainingData:
     feeds: Callable[[np.ndarray], dict[str, np.ndarray]]
     """The model's inputs for the examples with these numbers."""
     targets: np.ndarray
@@ -33,21 +33,21 @@ class Dataset:
     """The flags that turn what is stored into the model's input."""
 
 
-def open_dataset(
-    path: Path, slots: Mapping[str, Slot], target: str | None, image_options: ImageOptions
-) -> Dataset:
+def open_training_data(
+    path: Path, specs: Mapping[str, InputSpec], target: str | None, image_options: ImageOptions
+) -> TrainingData:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
         if image_options != ImageOptions():
             raise InputError(f"the options for pictures do not apply to the arrays in {path}")
-        return _from_arrays(path, slots, target)
+        return _from_arrays(path, specs, target)
     if target:
         raise InputError(f"--target names an array, but {path} is a folder")
-    return _from_pictures(path, slots, image_options)
+    return _from_pictures(path, specs, image_options)
 
 
-def _from_arrays(path: Path, slots: Mapping[str, Slot], target: str | None) -> Dataset:
+def _from_arrays(path: Path, specs: Mapping[str, InputSpec], target: str | None) -> TrainingData:
     arrays = read_npz(path)
 
     def find(exact: str | None, usual: Sequence[str], taken: Iterable[str], lacking: str) -> str:
@@ -57,8 +57,8 @@ def _from_arrays(path: Path, slots: Mapping[str, Slot], target: str | None) -> D
         return found[0]
 
     keys = {
-        name: find(name, INPUT_NAMES if len(slots) == 1 else (), [], f"expected an array for input {name!r}")
-        for name in slots
+        name: find(name, INPUT_NAMES if len(specs) == 1 else (), [], f"expected an array for input {name!r}")
+        for name in specs
     }
     target = find(target, () if target else TARGET_NAMES, keys.values(), "name the target with --target")
 
@@ -70,8 +70,8 @@ def _from_arrays(path: Path, slots: Mapping[str, Slot], target: str | None) -> D
         raise InputError(f"{path} holds no examples")
     if arrays[target].dtype.kind not in "biuf":
         raise InputError(f"the target {target!r} is {arrays[target].dtype}; expected numbers")
-    inputs = {name: _as_declared(arrays[key], slots[name]) for name, key in keys.items()}
-    return Dataset(
+    inputs = {name: _as_declared(arrays[key], specs[name]) for name, key in keys.items()}
+    return TrainingData(
         lambda rows: {name: array[rows] for name, array in inputs.items()},
         arrays[target],
         _row_checksums(inputs.values(), arrays[target]),
@@ -87,16 +87,16 @@ def _row_checksums(inputs: Iterable[np.ndarray], targets: np.ndarray) -> np.ndar
     return np.array(checksums, np.uint32)
 
 
-def _as_declared(array: np.ndarray, slot: Slot) -> np.ndarray:
+def _as_declared(array: np.ndarray, spec: InputSpec) -> np.ndarray:
     """Only the width changes: bytes for a float input have most likely missed their scaling."""
-    if slot.dtype is None:
+    if spec.dtype is None:
         return array
-    floats = array.dtype.kind == "f" and dtypes.is_float(slot.dtype)
-    integers = slot.dtype.kind in "iu" and np.can_cast(array.dtype, slot.dtype)
-    return array.astype(slot.dtype, copy=False) if floats or integers else array
+    floats = array.dtype.kind == "f" and dtypes.is_float(spec.dtype)
+    integers = spec.dtype.kind in "iu" and np.can_cast(array.dtype, spec.dtype)
+    return array.astype(spec.dtype, copy=False) if floats or integers else array
 
 
-def _from_pictures(root: Path, slots: Mapping[str, Slot], options: ImageOptions) -> Dataset:
+def _from_pictures(root: Path, specs: Mapping[str, InputSpec], options: ImageOptions) -> TrainingData:
     classes = {folder.name: _pictures_in(folder) for folder in _visible(root) if folder.is_dir()}
     if len(classes) < 2:
         raise InputError(f"{root} needs a folder for each of at least two classes; it has {len(classes)}")
@@ -104,19 +104,19 @@ def _from_pictures(root: Path, slots: Mapping[str, Slot], options: ImageOptions)
         raise InputError(f"in {root}, there are no pictures of {format_names(empty)}")
     paths = [path for pictures in classes.values() for path in pictures]
 
-    slot, *others = slots.values()
-    if others or slot.shape is None or len(slot.shape) < 3:
-        inputs = ", ".join(map(str, slots.values()))
+    spec, *others = specs.values()
+    if others or spec.shape is None or len(spec.shape) < 3:
+        inputs = ", ".join(map(str, specs.values()))
         raise InputError(f"a folder needs a model whose one input is a batch of pictures, not {inputs}")
     # The first picture settles the sizes that the model leaves open, so that pictures can share a batch.
-    slot = replace(slot, shape=[1, *slot.shape[1:]])
-    slot = replace(slot, shape=read_image(paths[0], slot, options).shape)
+    spec = replace(spec, shape=[1, *spec.shape[1:]])
+    spec = replace(spec, shape=read_image(paths[0], spec, options).shape)
     labels = np.repeat(np.arange(len(classes)), [len(pictures) for pictures in classes.values()])
     checksums = [
         zlib.crc32(path.read_bytes(), label) for path, label in zip(paths, labels.tolist(), strict=True)
     ]
-    return Dataset(
-        lambda rows: {slot.name: np.concatenate([read_image(paths[row], slot, options) for row in rows])},
+    return TrainingData(
+        lambda rows: {spec.name: np.concatenate([read_image(paths[row], spec, options) for row in rows])},
         labels,
         np.array(checksums, np.uint32),
         list(classes),

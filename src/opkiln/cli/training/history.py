@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln.cli.training.batches import Batches
-from opkiln.cli.training.origin import Origin
+from opkiln.cli.training.origin import DataOrigin
 from opkiln.errors import InputError
 from opkiln.files import write_whole
 from opkiln.train.checkpoint import read_header
@@ -29,7 +29,7 @@ class Epoch(NamedTuple):
 @dataclass
 class History:
     batches: Batches
-    origin: Origin | None
+    origin: DataOrigin | None
     """Unknown for a checkpoint of version 1."""
     rate_flags: dict[str, Any]
     losses: list[float] = field(default_factory=list)
@@ -77,7 +77,7 @@ class History:
         done, holder = header.progress.batches, checkpoint if header.notes else _beside(checkpoint)
         try:
             stored = header.notes or json.loads(holder.read_bytes())
-            origin = Origin(**stored["origin"]) if "origin" in stored else None
+            origin = DataOrigin(**stored["origin"]) if "origin" in stored else None
             history = cls(Batches(**stored["batches"]), origin, dict(stored.get("rate_flags", {})))
             history.losses = [float(stored["losses"][index]) for index in range(done)]
             epochs = [Epoch(*epoch) for epoch in stored["epochs"]]

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from opkiln.cli.display import console, print_line
 from opkiln.cli.training.classes import hits
-from opkiln.cli.training.datasets import Dataset
+from opkiln.cli.training.datasets import TrainingData
 from opkiln.cli.training.history import Epoch, History
 from opkiln.errors import InputError
 
@@ -27,9 +27,9 @@ class Stopped(Exception):
 
 
 @dataclass
-class Loop:
+class EpochLoop:
     trainer: "Trainer"
-    data: Dataset
+    data: TrainingData
     history: History
     classifies: bool
     stop_asked: bool = False

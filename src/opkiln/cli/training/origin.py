@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.cli.display import format_names
-from opkiln.cli.training.datasets import Dataset
+from opkiln.cli.training.datasets import TrainingData
 from opkiln.errors import InputError
 
 _SAMPLE_SIZE = 256
@@ -16,7 +16,7 @@ _LEAST_KEPT = 0.75
 
 
 @dataclass(frozen=True)
-class Origin:
+class DataOrigin:
     classes: list[str]
     preparation: dict[str, str]
     """The flags that turn a picture into numbers."""
@@ -26,7 +26,7 @@ class Origin:
     """The checksums of a few examples, each with its target."""
 
     @classmethod
-    def of(cls, data: Dataset) -> "Origin":
+    def of(cls, data: TrainingData) -> "DataOrigin":
         return cls(
             list(data.classes),
             dict(data.preparation),
@@ -34,7 +34,7 @@ class Origin:
             np.unique(data.checksums)[:_SAMPLE_SIZE].tolist(),  # the lowest are as good as a random choice
         )
 
-    def require_continued_by(self, data: Dataset, checkpoint: Path) -> None:
+    def require_continued_by(self, data: TrainingData, checkpoint: Path) -> None:
         """Classes may be added at the end, since all others then keep their numbers."""
         for number, name in enumerate(self.classes):
             if name not in data.classes[number : number + 1]:

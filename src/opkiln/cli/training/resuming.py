@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opkiln.cli.display import print_line, print_warning
-from opkiln.cli.training.datasets import Dataset
+from opkiln.cli.training.datasets import TrainingData
 from opkiln.cli.training.history import History
 from opkiln.errors import InputError
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from opkiln.train.trainer import Trainer
 
 
-def resume_history(history: History, data: Dataset, checkpoint: Path, epochs: int) -> History:
+def resume_history(history: History, data: TrainingData, checkpoint: Path, epochs: int) -> History:
     """Puts the earlier run's losses into `history`, and returns that run's own."""
     earlier = History.read(checkpoint)
     if earlier.origin:

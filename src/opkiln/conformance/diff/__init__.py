@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from opkiln.conformance.diff.measure import Gap, Limits
+from opkiln.conformance.diff.gaps import Gap, Limits
 from opkiln.conformance.diff.network import Network
 from opkiln.conformance.diff.onnx_network import OnnxNetwork
 from opkiln.conformance.diff.repro import write_repro

@@ -10,7 +10,7 @@ Values = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Node:
+class NetworkNode:
     number: int
     operator: str
     name: str
@@ -22,7 +22,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Submodel:
     """Some of a network's nodes as a model of their own, with a call of it."""
 
     model: bytes
@@ -33,18 +33,20 @@ class Cut:
 
 
 class Network(ABC):
-    nodes: list[Node]
+    nodes: list[NetworkNode]
     """In running order."""
     outputs: list[str]
 
     @abstractmethod
-    def whole(self, feeds: Values) -> Cut:
+    def whole(self, feeds: Values) -> Submodel:
         """The model untouched."""
 
     @abstractmethod
-    def _write(self, nodes: Sequence[Node], inputs: list[str], outputs: list[str], values: Values) -> Cut: ...
+    def _write(
+        self, nodes: Sequence[NetworkNode], inputs: list[str], outputs: list[str], values: Values
+    ) -> Submodel: ...
 
-    def cut(self, nodes: Sequence[Node], outputs: list[str], values: Values) -> Cut:
+    def cut(self, nodes: Sequence[NetworkNode], outputs: list[str], values: Values) -> Submodel:
         """`nodes`, fed from `values`. Nodes that only prepare their weights come along."""
         kept = set(nodes)
         read = {name for node in nodes for name in node.inputs}
@@ -57,11 +59,11 @@ class Network(ABC):
         inputs = [name for name in values if name in read and name not in made]
         return self._write(ordered, inputs, outputs, values)
 
-    def results(self, nodes: Sequence[Node]) -> list[str]:
+    def results(self, nodes: Sequence[NetworkNode]) -> list[str]:
         """The outputs of `nodes` that anything uses."""
         return [name for node in nodes for name in node.outputs if name in self._used]
 
-    def exits(self, nodes: Sequence[Node]) -> list[str]:
+    def exits(self, nodes: Sequence[NetworkNode]) -> list[str]:
         """The outputs of `nodes` that the rest of the model uses. Asking for no more leaves fusions on."""
         inside = set(nodes)
         wanted = {name for node in self.nodes if node not in inside for name in node.inputs}
@@ -71,7 +73,7 @@ class Network(ABC):
     def _used(self) -> set[str]:
         return {*self.outputs, *(name for node in self.nodes for name in node.inputs)}
 
-    def _constant_nodes(self, values: Values) -> list[Node]:
+    def _constant_nodes(self, values: Values) -> list[NetworkNode]:
         varying = set(values).difference(*(node.outputs for node in self.nodes))
         constant = []
         for node in self.nodes:

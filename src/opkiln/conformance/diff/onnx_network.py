@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from opkiln.conformance.diff.network import Cut, Network, Node, Values
+from opkiln.conformance.diff.network import Network, NetworkNode, Submodel, Values
 from opkiln.conformance.files import reading
 
 
@@ -23,14 +23,18 @@ class OnnxNetwork(Network):
         self._declared = {value.name: value for value in (*graph.output, *graph.input)}
         self.outputs = [value.name for value in graph.output]
         self.nodes = [
-            Node(number, node.op_type, node.name, tuple(_reads(node)), tuple(filter(None, node.output)))
+            NetworkNode(
+                number, node.op_type, node.name, tuple(_reads(node)), tuple(filter(None, node.output))
+            )
             for number, node in enumerate(graph.node)
         ]
 
-    def whole(self, feeds: Values) -> Cut:
-        return Cut(self._bytes, dict(feeds), {name: name for name in self.outputs})
+    def whole(self, feeds: Values) -> Submodel:
+        return Submodel(self._bytes, dict(feeds), {name: name for name in self.outputs})
 
-    def _write(self, nodes: Sequence[Node], inputs: list[str], outputs: list[str], values: Values) -> Cut:
+    def _write(
+        self, nodes: Sequence[NetworkNode], inputs: list[str], outputs: list[str], values: Values
+    ) -> Submodel:
         source = self._model
         read = {name for node in nodes for name in node.inputs}
         weights = [tensor for tensor in source.graph.initializer if tensor.name in read]
@@ -47,7 +51,7 @@ class OnnxNetwork(Network):
             graph, ir_version=source.ir_version, opset_imports=source.opset_import, functions=source.functions
         )
         feeds = {name: values[name] for name in inputs}
-        return Cut(model.SerializeToString(), feeds, {name: name for name in outputs})
+        return Submodel(model.SerializeToString(), feeds, {name: name for name in outputs})
 
     def _declaration(self, name: str, value: Any) -> onnx.ValueInfoProto:
         if name in self._declared:

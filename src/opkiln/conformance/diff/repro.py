@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from opkiln.conformance.diff.measure import Limits
+from opkiln.conformance.diff.gaps import Limits
 from opkiln.conformance.diff.search import Fault
 from opkiln.errors import InputError
 from opkiln.files import write_whole
@@ -23,12 +23,12 @@ def check_unused(folder: Path) -> None:
 
 def write_repro(folder: Path, fault: Fault, limits: Limits) -> None:
     check_unused(folder)
-    graph = onnx.load_from_string(fault.cut.model).graph
+    graph = onnx.load_from_string(fault.submodel.model).graph
     data_set = folder / "test_data_set_0"
     data_set.mkdir(parents=True)
-    write_whole(folder / "model.onnx", fault.cut.model)
+    write_whole(folder / "model.onnx", fault.submodel.model)
     for role, declared, values in (
-        ("input", graph.input, fault.cut.feeds),
+        ("input", graph.input, fault.submodel.feeds),
         ("output", graph.output, fault.expected),
     ):
         for number, value in enumerate(declared):

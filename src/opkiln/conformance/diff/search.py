@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opkiln.conformance.compare import difference
-from opkiln.conformance.diff.measure import Gap, Limits
-from opkiln.conformance.diff.network import Cut, Network, Node, Values
+from opkiln.conformance.diff.gaps import Gap, Limits
+from opkiln.conformance.diff.network import Network, NetworkNode, Submodel, Values
 from opkiln.conformance.diff.side import RunFailed, Side
 from opkiln.errors import InputError
 
@@ -19,9 +19,9 @@ MOST_NODES_TRIED_SINGLY = 32
 
 @dataclass(frozen=True)
 class Fault:
-    nodes: list[Node]
+    nodes: list[NetworkNode]
     reason: str
-    cut: Cut
+    submodel: Submodel
     expected: dict[str, Any]
     """The trusted back end's values of the outputs that show it."""
 
@@ -41,7 +41,7 @@ class Findings:
 
     @property
     def agree(self) -> bool:
-        return not self.fault and not any(gap.parts for gap in self.outputs.values())
+        return not self.fault and not any(gap.over_limit for gap in self.outputs.values())
 
 
 def compare(network: Network, feeds: Values, first: Side, second: Side, limits: Limits) -> Findings:
@@ -85,11 +85,11 @@ class _Search:
 
     def _trace(self) -> None:
         network = self.network
-        cut = network.cut(network.nodes, network.results(network.nodes), self.values)
+        submodel = network.cut(network.nodes, network.results(network.nodes), self.values)
         traces = []
         for side in (self.trusted, self.suspect):
             try:
-                traces.append(side.run(cut))
+                traces.append(side.run(submodel))
             except RunFailed as failure:
                 self.found.notes.append(f"With every tensor exposed, {side.name} {failure}")
         if traces:
@@ -97,11 +97,13 @@ class _Search:
         if len(traces) == 2:
             self.found.tensors = self._gaps(traces[1], traces[0])
 
-    def _first_faulty_node(self) -> Node | None:
+    def _first_faulty_node(self) -> NetworkNode | None:
         """A node is cleared if the trusted back end gets the suspect's outputs from the suspect's inputs."""
         found = self.found
         for node in self.network.nodes:
-            names = [name for name in node.outputs if name in found.tensors and found.tensors[name].parts]
+            names = [
+                name for name in node.outputs if name in found.tensors and found.tensors[name].over_limit
+            ]
             if not names:
                 continue
             try:
@@ -110,20 +112,20 @@ class _Search:
                 found.notes.append(f"Given {node} alone, {self.trusted.name} {failure}")
                 continue
             found.alone |= self._gaps(self.values, alone)
-            if any(found.alone[name].parts for name in names):
+            if any(found.alone[name].over_limit for name in names):
                 return node
         return None
 
-    def _isolate(self, culprit: Node) -> Fault | None:
+    def _isolate(self, culprit: NetworkNode) -> Fault | None:
         """The node alone if that shows its fault, and otherwise with as few others as it takes."""
         network = self.network
 
-        def test(nodes: list[Node], exposed: bool = False) -> Fault | None:
+        def test(nodes: list[NetworkNode], exposed: bool = False) -> Fault | None:
             if culprit not in nodes:
                 return None
             outputs = network.results(nodes) if exposed else network.exits(nodes)
             return self._parting(
-                nodes, outputs, lambda gaps: [x for x in culprit.outputs if x in gaps and gaps[x].parts]
+                nodes, outputs, lambda gaps: [x for x in culprit.outputs if x in gaps and gaps[x].over_limit]
             )
 
         if fault := test([culprit]):
@@ -133,7 +135,7 @@ class _Search:
         fault = test(network.nodes, exposed=True)
         return fault and _shrink(fault, lambda nodes: test(nodes, exposed=True))
 
-    def _hidden_fault(self, nodes: list[Node]) -> Fault | None:
+    def _hidden_fault(self, nodes: list[NetworkNode]) -> Fault | None:
         return self._parting(nodes, self.network.exits(nodes), self._beyond_drift)
 
     def _beyond_drift(self, gaps: dict[str, Gap]) -> list[str]:
@@ -141,45 +143,47 @@ class _Search:
         return [
             name
             for name, gap in gaps.items()
-            if gap.parts and (name not in drift or gap.error > DRIFT_MARGIN * drift[name].error)
+            if gap.over_limit and (name not in drift or gap.error > DRIFT_MARGIN * drift[name].error)
         ]
 
     def _parting(
-        self, nodes: list[Node], outputs: list[str], choose: Callable[[dict[str, Gap]], list[str]]
+        self, nodes: list[NetworkNode], outputs: list[str], choose: Callable[[dict[str, Gap]], list[str]]
     ) -> Fault | None:
         if outputs:
-            cut = self.network.cut(nodes, outputs, self.values)
+            submodel = self.network.cut(nodes, outputs, self.values)
             with suppress(RunFailed):  # then this cut shows nothing about a wrong value
-                expected, actual = self.trusted.run(cut), self.suspect.run(cut)
+                expected, actual = self.trusted.run(submodel), self.suspect.run(submodel)
                 if names := choose(self._gaps(actual, expected)):
-                    return self._wrong(nodes, cut, actual, expected, names)
+                    return self._wrong(nodes, submodel, actual, expected, names)
         return None
 
-    def _failure(self, nodes: list[Node]) -> Fault | None:
+    def _failure(self, nodes: list[NetworkNode]) -> Fault | None:
         if outputs := self.network.exits(nodes):
-            cut = self.network.cut(nodes, outputs, self.values)
+            submodel = self.network.cut(nodes, outputs, self.values)
             try:
-                self.suspect.run(cut)
+                self.suspect.run(submodel)
             except RunFailed as failure:
                 with suppress(RunFailed):
-                    return Fault(nodes, f"{self.suspect.name} {failure}", cut, self.trusted.run(cut))
+                    return Fault(
+                        nodes, f"{self.suspect.name} {failure}", submodel, self.trusted.run(submodel)
+                    )
         return None
 
     def _wrong(
-        self, nodes: list[Node], cut: Cut, actual: Values, expected: Values, names: list[str]
+        self, nodes: list[NetworkNode], submodel: Submodel, actual: Values, expected: Values, names: list[str]
     ) -> Fault:
         name = names[0]
         words = difference(actual[name], expected[name], self.limits.tolerance(expected[name]))
-        return Fault(nodes, f"{name!r} on {self.suspect.name}: {words}", cut, {name: expected[name]})
+        return Fault(nodes, f"{name!r} on {self.suspect.name}: {words}", submodel, {name: expected[name]})
 
     def _gaps(self, actual: Values, expected: Values) -> dict[str, Gap]:
         return {name: self.limits.gap(actual[name], value) for name, value in expected.items()}
 
 
-def _shrink(fault: Fault, test: Callable[[list[Node]], Fault | None]) -> Fault:
+def _shrink(fault: Fault, test: Callable[[list[NetworkNode]], Fault | None]) -> Fault:
     """Bisects for the last node, then for the first, then drops those between that play no part."""
 
-    def shows(nodes: list[Node]) -> bool:
+    def shows(nodes: list[NetworkNode]) -> bool:
         nonlocal fault
         smaller = test(nodes)
         fault = smaller or fault

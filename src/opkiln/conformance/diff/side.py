@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from opkiln.conformance.diff.network import Cut
+from opkiln.conformance.diff.network import Submodel
 from opkiln.files import write_whole
 from opkiln.peers.adapters.base import Adapter, RunFunction
 from opkiln.peers.worker import DEFAULT_TIMEOUT, WorkerCrashed, WorkerProcess, WorkerTimedOut
@@ -21,11 +21,11 @@ class Side:
         self.name = name
         self._worker = WorkerProcess(partial(answer, adapter), timeout)
 
-    def run(self, cut: Cut) -> dict[str, Any]:
+    def run(self, submodel: Submodel) -> dict[str, Any]:
         """The outputs, by the network's names."""
         # The folder is made here, not in the worker, so that it is removed even after a crash.
         with TemporaryDirectory(prefix="opkiln-") as folder:
-            outputs = self._ask(cut, Path(folder))
+            outputs = self._ask(submodel, Path(folder))
         if isinstance(outputs, RunFailed):
             raise outputs
         return outputs
@@ -33,9 +33,9 @@ class Side:
     def close(self) -> None:
         self._worker.close()
 
-    def _ask(self, cut: Cut, folder: Path) -> dict[str, Any] | RunFailed:
+    def _ask(self, submodel: Submodel, folder: Path) -> dict[str, Any] | RunFailed:
         try:
-            return self._worker.ask((cut, folder))
+            return self._worker.ask((submodel, folder))
         except WorkerTimedOut:
             return RunFailed(f"gives no result in {self._worker.timeout:g} s")
         except WorkerCrashed as crash:
@@ -43,21 +43,21 @@ class Side:
             return RunFailed(f"crashes: {cause}")
 
 
-def answer(adapter: Adapter, request: tuple[Cut, Path]) -> dict[str, Any] | RunFailed:
-    """Runs a cut in this process. The path is a folder for a model that must be a file."""
-    cut, folder = request
+def answer(adapter: Adapter, request: tuple[Submodel, Path]) -> dict[str, Any] | RunFailed:
+    """Runs a submodel in this process. The path is a folder for a model that must be a file."""
+    submodel, folder = request
     try:
-        run = _load(adapter, cut, folder)
-        outputs = run(list(cut.outputs.values()), cut.feeds)
-        return dict(zip(cut.outputs, outputs, strict=True))
+        run = _load(adapter, submodel, folder)
+        outputs = run(list(submodel.outputs.values()), submodel.feeds)
+        return dict(zip(submodel.outputs, outputs, strict=True))
     except Exception as error:
         verb = "does not support it" if adapter.is_unsupported(error) else "fails"
         return RunFailed(f"{verb}: {' '.join(str(error).split()) or type(error).__name__}")
 
 
-def _load(adapter: Adapter, cut: Cut, folder: Path) -> RunFunction:
-    if not cut.is_tflite:
-        return adapter.load(cut.model)
+def _load(adapter: Adapter, submodel: Submodel, folder: Path) -> RunFunction:
+    if not submodel.is_tflite:
+        return adapter.load(submodel.model)
     path = folder / "model.tflite"
-    write_whole(path, cut.model)
+    write_whole(path, submodel.model)
     return adapter.load_tflite(path)

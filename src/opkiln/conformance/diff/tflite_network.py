@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tflite
-from opkiln.conformance.diff.network import Cut, Network, Node, Values
+from opkiln.conformance.diff.network import Network, NetworkNode, Submodel, Values
 from opkiln.frontends.tflite.reader import parse
 from opkiln.frontends.tflite.syntax import OMITTED
 
@@ -25,14 +25,16 @@ class TfliteNetwork(Network):
         self._indices = {name: index for index, name in enumerate(graph.names)}
         self.outputs = list(self._names(graph.outputs))
         self.nodes = [
-            Node(number, operation.name, "", self._names(operation.inputs), self._names(operation.outputs))
+            NetworkNode(
+                number, operation.name, "", self._names(operation.inputs), self._names(operation.outputs)
+            )
             for number, operation in enumerate(graph.operations)
         ]
 
-    def whole(self, feeds: Values) -> Cut:
-        return Cut(self._bytes, dict(feeds), {name: name for name in self.outputs}, is_tflite=True)
+    def whole(self, feeds: Values) -> Submodel:
+        return Submodel(self._bytes, dict(feeds), {name: name for name in self.outputs}, is_tflite=True)
 
-    def results(self, nodes: Sequence[Node]) -> list[str]:
+    def results(self, nodes: Sequence[NetworkNode]) -> list[str]:
         # LiteRT unpacks weights out of sight, and gives uninitialised memory for those that are asked for.
         return [x for x in super().results(nodes) if x not in self._weights or x in self.outputs]
 
@@ -46,7 +48,9 @@ class TfliteNetwork(Network):
                 stored.update(node.outputs)
         return stored
 
-    def _write(self, nodes: Sequence[Node], inputs: list[str], outputs: list[str], values: Values) -> Cut:
+    def _write(
+        self, nodes: Sequence[NetworkNode], inputs: list[str], outputs: list[str], values: Values
+    ) -> Submodel:
         sources, results = (tuple(self._indices[name] for name in names) for names in (inputs, outputs))
         model = tflite.Model.GetRootAs(self._bytes)
         subgraph = model.Subgraphs(0)._tab
@@ -57,7 +61,7 @@ class TfliteNetwork(Network):
         _keep_tables(data, model._tab, SIGNATURES, [])
         # Which of two namesakes keeps its name depends on the inputs and outputs.
         names = replace(self._graph, inputs=sources, outputs=results).names
-        return Cut(
+        return Submodel(
             bytes(data),
             {names[self._indices[name]]: values[name] for name in inputs},
             {name: names[self._indices[name]] for name in outputs},

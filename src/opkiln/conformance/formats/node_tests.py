@@ -15,7 +15,7 @@ from opkiln.conformance.formats.onnx_folder import onnx_tolerance, required_inpu
 from opkiln.files import write_whole
 from opkiln.system.folders import cache_folder
 
-Stored = tuple[str, bytes, list[tuple[dict[str, Any], dict[str, Any]]], float, float]
+StoredTest = tuple[str, bytes, list[tuple[dict[str, Any], dict[str, Any]]], float, float]
 """Name, model, data sets, rtol and atol. No class of ours is pickled, so they are free to change."""
 
 
@@ -26,7 +26,7 @@ def read() -> list[Case]:
     ]
 
 
-def _stored_tests() -> list[Stored]:
+def _stored_tests() -> list[StoredTest]:
     # Expected values are computed as the tests are built, so they depend on `ml_dtypes` too.
     versions = "-".join(package.__version__ for package in (opkiln, onnx, ml_dtypes))
     path = cache_folder() / f"node-tests-{versions}.pickle"
@@ -39,7 +39,7 @@ def _stored_tests() -> list[Stored]:
     return tests
 
 
-def _build() -> list[Stored]:
+def _build() -> list[StoredTest]:
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):

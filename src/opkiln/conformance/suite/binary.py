@@ -21,7 +21,7 @@ def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Function:
+class BinaryFunction:
     operator: str
     formula: Callable[[np.ndarray, np.ndarray], np.ndarray]
     types: tuple[str, ...] = NUMBERS
@@ -44,30 +44,30 @@ class Function:
 
 
 FUNCTIONS = (
-    Function("Add", np.add),
-    Function("Sub", np.subtract),
-    Function("Mul", np.multiply),
-    Function("Div", divide),
-    Function("Pow", np.power, NUMBERS[:4]),
-    Function("Mod", np.mod, BITS),
-    Function("Mod", np.fmod, NUMBERS, {"fmod": 1}),
-    Function("Max", np.maximum),
-    Function("Min", np.minimum),
-    Function("Sum", np.add, ("float32", "float64")),
-    Function("Mean", lambda a, b: (a + b) / 2, ("float32",)),
-    Function("Equal", np.equal, (*NUMBERS, "bool")),
-    Function("Less", np.less),
-    Function("LessOrEqual", np.less_equal),
-    Function("Greater", np.greater),
-    Function("GreaterOrEqual", np.greater_equal),
-    Function("And", np.logical_and, ("bool",)),
-    Function("Or", np.logical_or, ("bool",)),
-    Function("Xor", np.logical_xor, ("bool",)),
-    Function("BitwiseAnd", np.bitwise_and, BITS),
-    Function("BitwiseOr", np.bitwise_or, BITS),
-    Function("BitwiseXor", np.bitwise_xor, BITS),
-    Function("BitShift", np.left_shift, UNSIGNED, {"direction": "LEFT"}),
-    Function("BitShift", np.right_shift, UNSIGNED, {"direction": "RIGHT"}),
+    BinaryFunction("Add", np.add),
+    BinaryFunction("Sub", np.subtract),
+    BinaryFunction("Mul", np.multiply),
+    BinaryFunction("Div", divide),
+    BinaryFunction("Pow", np.power, NUMBERS[:4]),
+    BinaryFunction("Mod", np.mod, BITS),
+    BinaryFunction("Mod", np.fmod, NUMBERS, {"fmod": 1}),
+    BinaryFunction("Max", np.maximum),
+    BinaryFunction("Min", np.minimum),
+    BinaryFunction("Sum", np.add, ("float32", "float64")),
+    BinaryFunction("Mean", lambda a, b: (a + b) / 2, ("float32",)),
+    BinaryFunction("Equal", np.equal, (*NUMBERS, "bool")),
+    BinaryFunction("Less", np.less),
+    BinaryFunction("LessOrEqual", np.less_equal),
+    BinaryFunction("Greater", np.greater),
+    BinaryFunction("GreaterOrEqual", np.greater_equal),
+    BinaryFunction("And", np.logical_and, ("bool",)),
+    BinaryFunction("Or", np.logical_or, ("bool",)),
+    BinaryFunction("Xor", np.logical_xor, ("bool",)),
+    BinaryFunction("BitwiseAnd", np.bitwise_and, BITS),
+    BinaryFunction("BitwiseOr", np.bitwise_or, BITS),
+    BinaryFunction("BitwiseXor", np.bitwise_xor, BITS),
+    BinaryFunction("BitShift", np.left_shift, UNSIGNED, {"direction": "LEFT"}),
+    BinaryFunction("BitShift", np.right_shift, UNSIGNED, {"direction": "RIGHT"}),
 )
 
 
@@ -82,7 +82,7 @@ def forms() -> Iterator[Form]:
     yield from _clip()
 
 
-def _broadcasts(function: Function) -> Iterator[Form]:
+def _broadcasts(function: BinaryFunction) -> Iterator[Form]:
     usual, *others = function.types
     ways = [(name, usual) for name in BROADCASTS] + [("broadcast_both_ways", dtype) for dtype in others]
     for name, dtype in ways:
@@ -92,7 +92,7 @@ def _broadcasts(function: Function) -> Iterator[Form]:
     yield Form(function.operator, name, [a, b], like, function.attributes, must_fail=True)
 
 
-def _extremes(function: Function) -> Iterator[Form]:
+def _extremes(function: BinaryFunction) -> Iterator[Form]:
     if "float32" in function.types:
         yield function.form("not_finite", SPECIAL[:, None], SPECIAL)
     if "int64" in function.types and function.operator != "Pow":
@@ -101,7 +101,7 @@ def _extremes(function: Function) -> Iterator[Form]:
             yield function.form("large_int64", LARGE[:, None], LARGE)
 
 
-def _stored_scalars(function: Function) -> Iterator[Form]:
+def _stored_scalars(function: BinaryFunction) -> Iterator[Form]:
     """Tempts an optimizer: `x * 0` is not 0 for NaN, and a shift rounds a negative quotient the wrong way."""
     pairs: list[tuple[np.ndarray, int]] = []
     if function.operator in ("Add", "Sub", "Mul", "Div", "Max", "Min"):

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from opkiln.conformance.suite.forms import Form, label, sample, stored
-from opkiln.conformance.suite.windows import WINDOWS, Window, convolve, per_channel, ungrouped
+from opkiln.conformance.suite.windows import WINDOWS, SlidingWindow, convolve, per_channel, ungrouped
 
 CHANNELS = {"dense": (3, 5, 1), "grouped": (4, 6, 2), "depthwise": (5, 5, 5), "multiplied": (2, 6, 2)}
 """Inputs, outputs and groups."""
@@ -22,26 +22,26 @@ def forms() -> Iterator[Form]:
     yield _conv("no_batch", padded, 0, 3, 5, 1)
     yield _conv("many_channels", padded, 1, 33, 35, 1)
     yield _conv("many_channels_depthwise", padded, 1, 35, 35, 35)
-    yield _conv("windows_in_the_padding", Window([2, 3], [1, 2], pads=[2, 3, 1, 2]), 1, 2, 3, 1)
+    yield _conv("windows_in_the_padding", SlidingWindow([2, 3], [1, 2], pads=[2, 3, 1, 2]), 1, 2, 3, 1)
     yield _transposed("no_batch", padded, 0, 3, 5, 1)
     for mode in "SAME_UPPER", "SAME_LOWER":
-        yield _transposed(mode.lower(), Window([6, 4], [3, 3], [2, 2], auto_pad=mode), 1, 2, 3, 1)
+        yield _transposed(mode.lower(), SlidingWindow([6, 4], [3, 3], [2, 2], auto_pad=mode), 1, 2, 3, 1)
     x, w = sample([1, 3, 6, 7]), sample([2, 3, 3, 3], low=-1, high=1)
-    y = convolve(x, w, Window([6, 7], [3, 3]))
+    y = convolve(x, w, SlidingWindow([6, 7], [3, 3]))
     yield Form("Conv", "fed_filter_without_attributes", [x, w], y)
     yield Form("Conv", "unequal_channels", [x[:, :2], w], y, must_fail=True)
     yield from _col2im()
     yield from _causal()
 
 
-def _conv(name: str, window: Window, batch: int, inputs: int, outputs: int, groups: int) -> Form:
+def _conv(name: str, window: SlidingWindow, batch: int, inputs: int, outputs: int, groups: int) -> Form:
     x, bias = sample([batch, inputs, *window.size], low=-1, high=1), sample([outputs])
     w = sample([outputs, inputs // groups, *window.kernel], low=-0.5, high=0.5)
     y = convolve(x, w, window, groups) + per_channel(bias, x.ndim)
     return Form("Conv", name, [x, stored(w), stored(bias)], y, window.attributes | {"group": groups})
 
 
-def _transposed(name: str, window: Window, batch: int, inputs: int, outputs: int, groups: int) -> Form:
+def _transposed(name: str, window: SlidingWindow, batch: int, inputs: int, outputs: int, groups: int) -> Form:
     """Runs the links of a convolution backwards, so `window.size` is the size of the output."""
     x, bias = sample([batch, inputs, *window.positions], low=-1, high=1), sample([outputs])
     w = sample([inputs, outputs // groups, *window.kernel], low=-1, high=1)

@@ -17,13 +17,13 @@ EXACT = Tolerance(0, 0)
 
 
 @dataclass(frozen=True)
-class Stored:
+class Initializer:
     array: np.ndarray
 
 
-def stored(values: ArrayLike, dtype: DTypeLike | None = None) -> Stored:
+def stored(values: ArrayLike, dtype: DTypeLike | None = None) -> Initializer:
     """An input that the model holds as an initializer, instead of being fed."""
-    return Stored(np.asarray(values, dtype))
+    return Initializer(np.asarray(values, dtype))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Form:
         expected = {f"y{index}": _plain(value) for index, value in enumerate(outputs)}
         names = ["" if value is None else f"x{index}" for index, value in enumerate(self.inputs)]
         given = {name: value for name, value in zip(names, self.inputs, strict=True) if name}
-        feeds = {name: _plain(value) for name, value in given.items() if not isinstance(value, Stored)}
+        feeds = {name: _plain(value) for name, value in given.items() if not isinstance(value, Initializer)}
         attributes = {
             name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             for name, value in self.attributes.items()

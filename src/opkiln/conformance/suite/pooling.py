@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from opkiln.conformance.suite.forms import Form, label, sample
-from opkiln.conformance.suite.windows import WINDOWS, Window
+from opkiln.conformance.suite.windows import WINDOWS, SlidingWindow
 
 POOLS = WINDOWS | {
-    "ceil": Window([6, 5], [3, 2], [2, 2], ceil_mode=1),
-    "ceil_padded": Window([6, 6], [3, 3], [2, 2], pads=[1, 1, 1, 1], ceil_mode=1),
-    "ceil_drops_last_window": Window([5], [2], [2], pads=[1, 1], ceil_mode=1),
+    "ceil": SlidingWindow([6, 5], [3, 2], [2, 2], ceil_mode=1),
+    "ceil_padded": SlidingWindow([6, 6], [3, 3], [2, 2], pads=[1, 1, 1, 1], ceil_mode=1),
+    "ceil_drops_last_window": SlidingWindow([5], [2], [2], pads=[1, 1], ceil_mode=1),
 }
 
 
@@ -28,7 +28,7 @@ def forms() -> Iterator[Form]:
         )
 
 
-def _windowed(name: str, window: Window, batch: int) -> Iterator[Form]:
+def _windowed(name: str, window: SlidingWindow, batch: int) -> Iterator[Form]:
     x, attributes = sample([batch, 3, *window.size]), window.attributes
     yield Form("MaxPool", name, [x], _pool(x, window, np.max), attributes)
     yield Form("AveragePool", name, [x], _pool(x, window, np.mean), attributes)
@@ -52,14 +52,18 @@ def _maxima() -> Iterator[Form]:
         y = _pool(x, window, np.max)
         places = (y[..., None] == x.ravel()).argmax(-1)  # no value occurs twice
         yield Form("MaxPool", label(name, "indices"), [x], (y, places), window.attributes)
-    for window in Window([6], [2], [2]), Window([4, 6], [2, 3], [2, 3]), Window([2, 4, 2], [2] * 3, [2] * 3):
+    for window in (
+        SlidingWindow([6], [2], [2]),
+        SlidingWindow([4, 6], [2, 3], [2, 3]),
+        SlidingWindow([2, 4, 2], [2] * 3, [2] * 3),
+    ):
         x = sample([2, 2, *window.size])
         y = _pool(x, window, np.max)
         inputs = [y, (y[..., None] == x.ravel()).argmax(-1)]
         yield Form("MaxUnpool", label(window.size), inputs, x * np.isin(x, y), window.attributes)
 
 
-def _pool(x: np.ndarray, window: Window, reduce: Callable[..., np.ndarray]) -> np.ndarray:
+def _pool(x: np.ndarray, window: SlidingWindow, reduce: Callable[..., np.ndarray]) -> np.ndarray:
     y = np.zeros([*x.shape[:2], *window.positions], x.dtype)
     for position in np.ndindex(*window.positions):
         pixels = [pixel for _, pixel in window.taps(position)]

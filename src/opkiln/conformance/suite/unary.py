@@ -36,7 +36,7 @@ def shrink(x: np.ndarray, lambd: float = 0.5, bias: float = 0) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Function:
+class UnaryFunction:
     formula: Callable[..., np.ndarray]
     domain: tuple[float, float] = (-4, 4)
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -47,52 +47,56 @@ class Function:
 
 
 FUNCTIONS = {
-    "Abs": Function(np.abs),
-    "Acos": Function(np.arccos, (-1, 1)),
-    "Acosh": Function(np.arccosh, (1, 9)),
-    "Asin": Function(np.arcsin, (-1, 1)),
-    "Asinh": Function(np.arcsinh),
-    "Atan": Function(np.arctan),
-    "Atanh": Function(np.arctanh, (-0.9, 0.9)),
-    "Ceil": Function(np.ceil),
-    "Cos": Function(np.cos),
-    "Cosh": Function(np.cosh),
-    "Erf": Function(erf),
-    "Exp": Function(np.exp),
-    "Expm1": Function(np.expm1, opset=29),
-    "Floor": Function(np.floor),
-    "Log": Function(np.log, (0.1, 9)),
-    "Log1p": Function(np.log1p, (-0.9, 9), opset=29),
-    "Neg": Function(np.negative),
-    "Reciprocal": Function(np.reciprocal, (0.25, 4)),
-    "Round": Function(np.rint),
-    "Sign": Function(np.sign),
-    "Sin": Function(np.sin),
-    "Sinh": Function(np.sinh),
-    "Sqrt": Function(np.sqrt, (0.1, 9)),
-    "Tan": Function(np.tan, (-1.2, 1.2)),
-    "Tanh": Function(np.tanh),
-    "Celu": Function(lambda x, alpha=1: elu(x / alpha) * alpha, attributes={"alpha": 2.0}),
-    "Elu": Function(elu, attributes={"alpha": 0.5}),
-    "Gelu": Function(gelu, attributes={"approximate": "tanh"}, has_limits=False),
-    "HardSigmoid": Function(
+    "Abs": UnaryFunction(np.abs),
+    "Acos": UnaryFunction(np.arccos, (-1, 1)),
+    "Acosh": UnaryFunction(np.arccosh, (1, 9)),
+    "Asin": UnaryFunction(np.arcsin, (-1, 1)),
+    "Asinh": UnaryFunction(np.arcsinh),
+    "Atan": UnaryFunction(np.arctan),
+    "Atanh": UnaryFunction(np.arctanh, (-0.9, 0.9)),
+    "Ceil": UnaryFunction(np.ceil),
+    "Cos": UnaryFunction(np.cos),
+    "Cosh": UnaryFunction(np.cosh),
+    "Erf": UnaryFunction(erf),
+    "Exp": UnaryFunction(np.exp),
+    "Expm1": UnaryFunction(np.expm1, opset=29),
+    "Floor": UnaryFunction(np.floor),
+    "Log": UnaryFunction(np.log, (0.1, 9)),
+    "Log1p": UnaryFunction(np.log1p, (-0.9, 9), opset=29),
+    "Neg": UnaryFunction(np.negative),
+    "Reciprocal": UnaryFunction(np.reciprocal, (0.25, 4)),
+    "Round": UnaryFunction(np.rint),
+    "Sign": UnaryFunction(np.sign),
+    "Sin": UnaryFunction(np.sin),
+    "Sinh": UnaryFunction(np.sinh),
+    "Sqrt": UnaryFunction(np.sqrt, (0.1, 9)),
+    "Tan": UnaryFunction(np.tan, (-1.2, 1.2)),
+    "Tanh": UnaryFunction(np.tanh),
+    "Celu": UnaryFunction(lambda x, alpha=1: elu(x / alpha) * alpha, attributes={"alpha": 2.0}),
+    "Elu": UnaryFunction(elu, attributes={"alpha": 0.5}),
+    "Gelu": UnaryFunction(gelu, attributes={"approximate": "tanh"}, has_limits=False),
+    "HardSigmoid": UnaryFunction(
         lambda x, alpha=0.2, beta=0.5: np.clip(alpha * x + beta, 0, 1),
         attributes={"alpha": 0.5, "beta": 0.25},
     ),
-    "HardSwish": Function(lambda x: x * np.clip(x / 6 + 0.5, 0, 1), has_limits=False),
-    "LeakyRelu": Function(lambda x, alpha=0.01: np.where(x < 0, alpha * x, x), attributes={"alpha": 1.5}),
-    "Mish": Function(lambda x: x * np.tanh(np.logaddexp(0, x)), has_limits=False),
-    "Relu": Function(lambda x: np.maximum(x, 0)),
-    "Selu": Function(
+    "HardSwish": UnaryFunction(lambda x: x * np.clip(x / 6 + 0.5, 0, 1), has_limits=False),
+    "LeakyRelu": UnaryFunction(
+        lambda x, alpha=0.01: np.where(x < 0, alpha * x, x), attributes={"alpha": 1.5}
+    ),
+    "Mish": UnaryFunction(lambda x: x * np.tanh(np.logaddexp(0, x)), has_limits=False),
+    "Relu": UnaryFunction(lambda x: np.maximum(x, 0)),
+    "Selu": UnaryFunction(
         lambda x, alpha=1.67326319, gamma=1.05070102: gamma * elu(x, alpha),
         attributes={"alpha": 2.0, "gamma": 0.5},
     ),
-    "Shrink": Function(shrink, attributes={"lambd": 1.5, "bias": 0.5}),
-    "Sigmoid": Function(sigmoid),
-    "Softplus": Function(lambda x: np.logaddexp(0, x)),
-    "Softsign": Function(lambda x: x / (1 + np.abs(x)), has_limits=False),
-    "Swish": Function(swish, attributes={"alpha": 0.5}, opset=24, has_limits=False),
-    "ThresholdedRelu": Function(lambda x, alpha=1: np.where(x > alpha, x, 0), attributes={"alpha": -0.5}),
+    "Shrink": UnaryFunction(shrink, attributes={"lambd": 1.5, "bias": 0.5}),
+    "Sigmoid": UnaryFunction(sigmoid),
+    "Softplus": UnaryFunction(lambda x: np.logaddexp(0, x)),
+    "Softsign": UnaryFunction(lambda x: x / (1 + np.abs(x)), has_limits=False),
+    "Swish": UnaryFunction(swish, attributes={"alpha": 0.5}, opset=24, has_limits=False),
+    "ThresholdedRelu": UnaryFunction(
+        lambda x, alpha=1: np.where(x > alpha, x, 0), attributes={"alpha": -0.5}
+    ),
 }
 SATURATING = ("Celu", "Elu", "Erf", "Exp", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "Swish", "Tanh")
 WITH_FLOAT64 = ("Abs", "Cos", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sqrt", "Tanh")

@@ -10,7 +10,7 @@ Place = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """A window over an image of `size`. The other fields are ONNX's attributes."""
 
     size: list[int]
@@ -70,23 +70,23 @@ class Window:
 
 
 WINDOWS = {
-    "1d": Window([9], [3]),
-    "1d_strided_dilated": Window([11], [3], [2], [2], [2, 1]),
-    "pointwise": Window([3, 4], [1, 1]),
-    "pointwise_strided": Window([5, 4], [1, 1], [2, 3]),
-    "padded": Window([6, 7], [3, 3], pads=[1, 1, 1, 1]),
-    "uneven_pads": Window([5, 6], [3, 2], [2, 1], pads=[0, 1, 2, 0]),
-    "dilated": Window([7, 6], [2, 3], dilations=[3, 2], pads=[1, 0, 0, 1]),
-    "whole_image": Window([3, 4], [3, 4]),
-    "wider_than_image": Window([2, 2], [3, 3], pads=[1, 1, 1, 1]),
-    "same_upper": Window([5, 6], [2, 3], [2, 2], auto_pad="SAME_UPPER"),
-    "same_lower": Window([5, 6], [2, 3], [2, 2], auto_pad="SAME_LOWER"),
-    "valid": Window([6, 5], [3, 2], [2, 2], auto_pad="VALID"),
-    "3d": Window([3, 4, 5], [2, 2, 3], [1, 2, 2], pads=[1, 0, 1, 0, 1, 1]),
+    "1d": SlidingWindow([9], [3]),
+    "1d_strided_dilated": SlidingWindow([11], [3], [2], [2], [2, 1]),
+    "pointwise": SlidingWindow([3, 4], [1, 1]),
+    "pointwise_strided": SlidingWindow([5, 4], [1, 1], [2, 3]),
+    "padded": SlidingWindow([6, 7], [3, 3], pads=[1, 1, 1, 1]),
+    "uneven_pads": SlidingWindow([5, 6], [3, 2], [2, 1], pads=[0, 1, 2, 0]),
+    "dilated": SlidingWindow([7, 6], [2, 3], dilations=[3, 2], pads=[1, 0, 0, 1]),
+    "whole_image": SlidingWindow([3, 4], [3, 4]),
+    "wider_than_image": SlidingWindow([2, 2], [3, 3], pads=[1, 1, 1, 1]),
+    "same_upper": SlidingWindow([5, 6], [2, 3], [2, 2], auto_pad="SAME_UPPER"),
+    "same_lower": SlidingWindow([5, 6], [2, 3], [2, 2], auto_pad="SAME_LOWER"),
+    "valid": SlidingWindow([6, 5], [3, 2], [2, 2], auto_pad="VALID"),
+    "3d": SlidingWindow([3, 4, 5], [2, 2, 3], [1, 2, 2], pads=[1, 0, 1, 0, 1, 1]),
 }
 
 
-def convolve(x: np.ndarray, w: np.ndarray, window: Window, groups: int = 1) -> np.ndarray:
+def convolve(x: np.ndarray, w: np.ndarray, window: SlidingWindow, groups: int = 1) -> np.ndarray:
     dense = ungrouped(w, groups)
     y = np.zeros([len(x), len(w), *window.positions], dense.dtype)
     for position, tap, pixel in window.links():

@@ -7,7 +7,7 @@ import numpy as np
 
 from opkiln.conformance.variants.draft import Draft
 from opkiln.conformance.variants.drift import drift, keeps_other_outputs
-from opkiln.conformance.variants.operators import PRODUCTS, Operator
+from opkiln.conformance.variants.sole_node import PRODUCTS, SoleNode
 
 STEPS = 255
 FINEST_SCALE, COARSEST_SCALE = 2.0**-20, 2.0**20
@@ -44,20 +44,20 @@ class Grid:
 
 
 def quant8(draft: Draft, dtype: type[np.integer]) -> Draft | None:
-    operator = Operator.of(draft, np.float32)
-    if not operator or not draft.accepts("QuantizeLinear", np.dtype(np.float32)):
+    sole = SoleNode.of(draft, np.float32)
+    if not sole or not draft.accepts("QuantizeLinear", np.dtype(np.float32)):
         return None
-    values = [*operator.inputs.values(), *operator.outputs.values()]
+    values = [*sole.inputs.values(), *sole.outputs.values()]
     if not all(np.isfinite(value).all() and _finest_scale(value) < COARSEST_SCALE for value in values):
         return None
-    grids = {name: _input_grid(value, dtype) for name, value in operator.inputs.items()}
-    if operator.node.op_type in PRODUCTS:
-        _shape_as_a_layer(draft, operator, grids)
-    rounded = {name: grids[name].nearest(value) for name, value in operator.inputs.items()}
-    if not keeps_other_outputs(operator, rounded):
+    grids = {name: _input_grid(value, dtype) for name, value in sole.inputs.items()}
+    if sole.node.op_type in PRODUCTS:
+        _shape_as_a_layer(draft, sole, grids)
+    rounded = {name: grids[name].nearest(value) for name, value in sole.inputs.items()}
+    if not keeps_other_outputs(sole, rounded):
         return None
-    for name, value in operator.outputs.items():
-        doubts = drift(operator, rounded, value) + draft.tolerance.allowance(value.dtype, np.abs(value))
+    for name, value in sole.outputs.items():
+        doubts = drift(sole, rounded, value) + draft.tolerance.allowance(value.dtype, np.abs(value))
         doubt = float(np.max(doubts, initial=0))
         scale = max(_finest_scale(value), doubt / DOUBT_IN_STEPS)
         if scale > MOST_COARSENING * _finest_scale(value):
@@ -65,10 +65,8 @@ def quant8(draft: Draft, dtype: type[np.integer]) -> Draft | None:
         grid = Grid.covering(value, scale, dtype)
         draft.follow(name, grid.codes(value), "QuantizeLinear", *grid.parameters(draft, name))
     for name, grid in grids.items():
-        draft.precede(
-            name, grid.codes(operator.inputs[name]), "DequantizeLinear", *grid.parameters(draft, name)
-        )
-    if operator.outputs:  # a Cast to this type gives plain integers, which get no step
+        draft.precede(name, grid.codes(sole.inputs[name]), "DequantizeLinear", *grid.parameters(draft, name))
+    if sole.outputs:  # a Cast to this type gives plain integers, which get no step
         draft.tolerance = replace(draft.tolerance, steps={np.dtype(dtype).name: 1})
     return draft
 
@@ -85,9 +83,9 @@ def _input_grid(values: np.ndarray, dtype: type[np.integer]) -> Grid:
     return binary if (binary.nearest(values) == values).all() else Grid.covering(values, finest, dtype)
 
 
-def _shape_as_a_layer(draft: Draft, operator: Operator, grids: dict[str, Grid]) -> None:
+def _shape_as_a_layer(draft: Draft, sole: SoleNode, grids: dict[str, Grid]) -> None:
     """Stored weights and an int32 bias are what make a runtime choose its integer kernels."""
-    data, weights, *bias = filter(None, operator.node.input)
+    data, weights, *bias = filter(None, sole.node.input)
     for name in sorted(({weights, *bias} - {data}) & draft.feeds.keys()):
         draft.constants[name] = draft.feeds.pop(name)
     for name in bias:

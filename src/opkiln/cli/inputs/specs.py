@@ -1,4 +1,4 @@
-"""A *slot* is a model input waiting for a value, with its shape as far as it is known yet."""
+"""A *spec* is a model input waiting for a value, with its shape as far as it is known yet."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ Dim = int | str | None
 
 
 @dataclass(frozen=True)
-class Slot:
+class InputSpec:
     name: str
     type: str
     dtype: np.dtype | None
@@ -37,25 +37,27 @@ class Slot:
         return replace(self, shape=shape)
 
     def sizes_in(self, shape: Sequence[int]) -> dict[str, int]:
-        """The sizes that a concrete shape gives to this slot's named dimensions."""
+        """The sizes that a concrete shape gives to this spec's named dimensions."""
         return {dim: size for dim, size in zip(self.shape or (), shape, strict=False) if isinstance(dim, str)}
 
 
-def make_slots(inputs: Iterable[NodeArg], shapes: Sequence[str], dims: Sequence[str]) -> dict[str, Slot]:
-    """The slots of a session's inputs, narrowed by the values of `--shape` and `--dim`."""
-    slots = {value.name: Slot(value.name, value.type, value.dtype, value.declared_shape) for value in inputs}
-    sizes = dict(_parse_dim(text, slots) for text in dims)
+def make_specs(inputs: Iterable[NodeArg], shapes: Sequence[str], dims: Sequence[str]) -> dict[str, InputSpec]:
+    """The specs of a session's inputs, narrowed by the values of `--shape` and `--dim`."""
+    specs = {
+        value.name: InputSpec(value.name, value.type, value.dtype, value.declared_shape) for value in inputs
+    }
+    sizes = dict(_parse_dim(text, specs) for text in dims)
     for text in shapes:
-        slot, shape = _parse_shape(text, slots)
-        sizes = slot.sizes_in(shape) | sizes
-        slots[slot.name] = slot.with_dims(sizes).with_shape(shape)
-    return {name: slot.with_dims(sizes) for name, slot in slots.items()}
+        spec, shape = _parse_shape(text, specs)
+        sizes = spec.sizes_in(shape) | sizes
+        specs[spec.name] = spec.with_dims(sizes).with_shape(shape)
+    return {name: spec.with_dims(sizes) for name, spec in specs.items()}
 
 
-def find_slot(name: str, slots: Mapping[str, Slot]) -> Slot:
-    if name not in slots:
-        raise InputError(f"the model has no input {name!r}; its inputs are {format_names(slots)}")
-    return slots[name]
+def find_spec(name: str, specs: Mapping[str, InputSpec]) -> InputSpec:
+    if name not in specs:
+        raise InputError(f"the model has no input {name!r}; its inputs are {format_names(specs)}")
+    return specs[name]
 
 
 def _fits(shape: Sequence[int], declared: Sequence[Dim]) -> bool:
@@ -63,21 +65,21 @@ def _fits(shape: Sequence[int], declared: Sequence[Dim]) -> bool:
     return len(shape) == len(declared) and all(size == dim for size, dim in pairs if isinstance(dim, int))
 
 
-def _parse_dim(text: str, slots: Mapping[str, Slot]) -> tuple[str, int]:
+def _parse_dim(text: str, specs: Mapping[str, InputSpec]) -> tuple[str, int]:
     name, _, size = text.rpartition("=")
     if not name or not size.isdecimal():
         raise InputError(f"--dim takes NAME=SIZE, as in batch=4, not {text!r}")
-    named = sorted({dim for slot in slots.values() for dim in slot.shape or () if isinstance(dim, str)})
+    named = sorted({dim for spec in specs.values() for dim in spec.shape or () if isinstance(dim, str)})
     if name not in named:
         raise InputError(f"the model has no dimension {name!r}; its named ones are {format_names(named)}")
     return name, int(size)
 
 
-def _parse_shape(text: str, slots: Mapping[str, Slot]) -> tuple[Slot, list[int]]:
+def _parse_shape(text: str, specs: Mapping[str, InputSpec]) -> tuple[InputSpec, list[int]]:
     name, _, spelled = text.rpartition("=")
     sizes = re.split(r"[x,]\s*", spelled.strip("[]"))
     if not all(size.isdecimal() for size in sizes):
         raise InputError(f"--shape takes [NAME=]SIZES, as in x=1x3x224x224, not {text!r}")
-    if not name and len(slots) != 1:
-        raise InputError(f"--shape {text} needs NAME= to choose among the inputs {format_names(slots)}")
-    return find_slot(name or next(iter(slots)), slots), [int(size) for size in sizes]
+    if not name and len(specs) != 1:
+        raise InputError(f"--shape {text} needs NAME= to choose among the inputs {format_names(specs)}")
+    return find_spec(name or next(iter(specs)), specs), [int(size) for size in sizes]

@@ -45,7 +45,7 @@ TYPED_ATTRIBUTES = (AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.
 
 
 @dataclass(frozen=True)
-class Operator:
+class SoleNode:
     """The only node of a case, and those of its tensors that share the type variable of its data."""
 
     node: onnx.NodeProto

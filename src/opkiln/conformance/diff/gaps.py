@@ -26,7 +26,7 @@ class Gap:
     limit: float
 
     @property
-    def parts(self) -> bool:
+    def over_limit(self) -> bool:
         return self.error > self.limit
 
 
