@@ -50,29 +50,36 @@ class Measured(NamedTuple):
 def measure(prepare: Callable[..., Convolve], threads: int) -> list[Measured]:
     found = []
     for problem in PROBLEMS:
-        call = prepare(*map(random_operand, problem.operand_shapes, problem.operand_types, (0, 1)), threads)
-        found.append(Measured(times := [], call()[0].astype(np.float32)))
+        x_shape, w_shape = problem.operand_shapes
+        x_type, w_type = problem.operand_types
+        call = prepare(random_operand(x_shape, x_type, 0), random_operand(w_shape, w_type, 1), threads)
+        first_image = call()[0].astype(np.float32)
+        times: list[float] = []
         while sum(times) < SECONDS or len(times) < 3:
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
+        found.append(Measured(times, first_image))
     return found
 
 
 def main(threads: int) -> None:
-    ours, theirs, peak = [], [], 0.0
+    ours, theirs = [], []
+    peak = 0.0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for _ in range(TURNS):
             ours.append(pool.submit(measure, with_opkiln, threads).result())
             theirs.append(pool.submit(measure, with_torch, threads).result())
             # A busy neighbour can only lower a reading, so the peak is the best of many.
-            peak = max(peak, *(measure_ceilings(n).flops * threads / n for n in (1, threads) * 3))
+            for _ in range(3):
+                peak = max(peak, measure_ceilings(1).flops * threads, measure_ceilings(threads).flops)
     print("| Image | GFLOP/s | Of FMA peak | Best call | PyTorch's GFLOP/s | Our speed | Equal results |")
     print("|---|---:|---:|---:|---:|---:|---:|")
     ratios = []
     for i, problem in enumerate(PROBLEMS):
-        mine, peer = ([problem.flops / t for turn in side for t in turn[i].times] for side in (ours, theirs))
-        speed, peer_speed = map(statistics.median, (mine, peer))
+        mine = [problem.flops / seconds for turn in ours for seconds in turn[i].times]
+        peer = [problem.flops / seconds for turn in theirs for seconds in turn[i].times]
+        speed, peer_speed = statistics.median(mine), statistics.median(peer)
         ratios.append(speed / peer_speed)
         print(
             f"| {' x '.join(map(str, problem.x_shape))} | {speed / 1e9:.0f} | {speed / peak:.0%} "

@@ -53,7 +53,7 @@ class Bench:
         self.failed = False
 
     def ours(self, tensor: torch.Tensor) -> Any:
-        """As opkiln takes it: by DLPack, or in a rehearsal as an array."""
+        """The tensor as opkiln takes it: by DLPack, or in a rehearsal as an array."""
         if not self.rehearses:
             return tensor
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -72,9 +72,8 @@ class Bench:
     def conformance(self) -> Iterator[str]:
         cases, counts = read_cases(["builtin"], with_variants=False), Counter[Status]()
         random.Random(0).shuffle(cases)  # so that a run that is cut short is a fair sample
-        results = run_cases(
-            cases[: 40 if self.rehearses else None], find_adapter("gpu"), min(usable_cpus(), 12), 60
-        )
+        chosen = cases[:40] if self.rehearses else cases
+        results = run_cases(chosen, find_adapter("gpu"), jobs=min(usable_cpus(), 12), timeout=60)
         try:
             for result in results:
                 counts[result.status] += 1
@@ -102,7 +101,7 @@ class Bench:
                 yield f"| {name} | {dtype} | {size} | {_compared(mine, theirs, error)} |"
 
     def lamb(self) -> Iterator[str]:
-        """The update alone, of MiniLM's weights."""
+        """One LAMB update of MiniLM's weights, without the gradients' computation."""
         weights = [x.detach().to(self.place) for x in self._minilm()[0].parameters()]
         grads, optimizer = [torch.randn_like(x) for x in weights], LAMB(lr=1e-3)
         state = [weights, *([torch.zeros_like(x) for x in weights] for _ in optimizer.slots)]
@@ -123,7 +122,8 @@ class Bench:
                 arguments[slot + 1 :: 4] = results[slot::3]
 
         peer_step = partial(_torch_lamb, optimizer, grads, *state)
-        step(), peer_step()
+        step()
+        peer_step()
         error = max(_distance(torch.from_dlpack(x), y) for x, y in zip(arguments[1::4], weights, strict=True))
         mine, theirs = self.seconds(step), self.seconds(peer_step)
         yield _heading("Tensors", "opkiln, ms", "PyTorch, ms", "Our speed", "Relative L2")
@@ -134,9 +134,9 @@ class Bench:
         found = (
             [case.problem for _, case in read_file(self.table, {}).cases] if self.table.exists() else PROBLEMS
         )
-        problems = sorted(dict.fromkeys(found), key=lambda problem: problem.flops)[
-            : 2 if self.rehearses else None
-        ]
+        problems = sorted(dict.fromkeys(found), key=lambda problem: problem.flops)
+        if self.rehearses:
+            problems = problems[:2]
         room = 1 << 30 if self.rehearses else 0.8 * torch.cuda.mem_get_info()[1]
         yield _heading("Image", "Filters", "TFLOP/s", "To cuDNN's float16", "To `_scaled_mm`", "Relative L2")
         for problem in problems:
@@ -206,7 +206,7 @@ class Encoder(exports.Wrapper):
 
 
 def _torch_lamb(optimizer: LAMB, grads: list, weights: list, means: list, squares: list) -> None:
-    """PyTorch has none, so this is a first step in its multi-tensor operations."""
+    """PyTorch has no LAMB, so this is its first step, written in PyTorch's multi-tensor operations."""
     first, second = optimizer.betas
     torch._foreach_lerp_(means, grads, 1 - first)
     torch._foreach_mul_(squares, second)
@@ -246,13 +246,15 @@ def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     print(f"{bench.device.name}; PyTorch {torch.__version__}, Triton {version('triton')}")
+    parts = {"conformance": bench.conformance, "models": bench.models, "lamb": bench.lamb, "fp8": bench.fp8}
     for part in chosen.only:
         print(f"\n## {part}\n", flush=True)
         deadline = time.monotonic() + SECONDS[part]
         try:
-            with contextlib.closing(getattr(bench, part)()) as lines:
+            with contextlib.closing(parts[part]()) as lines:
                 for line in lines:
-                    print(line, end="\n" * bool(line), flush=True)
+                    if line:  # a part yields an empty line only to have its deadline checked
+                        print(line, flush=True)
                     if time.monotonic() > deadline:
                         print(f"Stopped after {SECONDS[part]} s")
                         break

@@ -10,12 +10,12 @@ import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import opkiln
 from benchmarks.workloads import WORKLOADS, Feeds, pictures, sentences
+from opkiln.system.memory import resident_memory
 
 THREADS = 2
 BATCHED: dict[str, Callable[..., Feeds]] = {
@@ -31,8 +31,10 @@ def open_session(name: str) -> opkiln.InferenceSession:
 
 
 def latencies(session: opkiln.InferenceSession, feeds: Feeds, seconds: float) -> list[float]:
-    times, end = [], time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end:
+    times = []
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        start = time.perf_counter()
         session.run(None, feeds)
         times.append(time.perf_counter() - start)
     return times
@@ -44,7 +46,7 @@ def activation_bytes(name: str, feeds: Feeds) -> int:
     session = open_session(name)
     results = session.run(None, feeds)
     traces = tracemalloc.take_snapshot().filter_traces(
-        [tracemalloc.Filter(True, "*/cpu/frame.py", all_frames=True)]
+        [tracemalloc.Filter(True, "*/cpu/runtime/frame.py", all_frames=True)]
     )
     tracemalloc.stop()
     del results
@@ -62,8 +64,10 @@ def ten_times_the_batch(name: str) -> str:
 
 
 def resident_megabytes() -> float:
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmRSS"].split()[0]) / 1000
+    resident = resident_memory()
+    if resident is None:
+        raise opkiln.UnsupportedError("resident memory can be read only on Linux")
+    return resident / 1024 / 1000
 
 
 def a_thousand_shapes() -> str:
@@ -92,17 +96,23 @@ def calls_a_second(name: str, start_at: float) -> float:
 
 def shared_cores(name: str) -> str:
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        alone, together = (sum(pool.map(calls_a_second, [name] * n, [time.time() + 6] * n)) for n in (1, 2))
+
+        def throughput(processes: int) -> float:
+            start_at = time.time() + 6  # by then, each has opened its session
+            calls = [pool.submit(calls_a_second, name, start_at) for _ in range(processes)]
+            return sum(call.result() for call in calls)
+
+        alone = throughput(1)
+        together = throughput(2)
     return (
         f"{name}, two processes of {THREADS} threads: together {together / alone:.2f}x the throughput of one"
     )
 
 
 if __name__ == "__main__":
-    for measure in (
-        *(partial(ten_times_the_batch, name) for name in BATCHED),
-        a_thousand_shapes,
-        idle,
-        *(partial(shared_cores, name) for name in BATCHED),
-    ):
-        print(measure(), flush=True)
+    for workload in BATCHED:
+        print(ten_times_the_batch(workload), flush=True)
+    print(a_thousand_shapes(), flush=True)
+    print(idle(), flush=True)
+    for workload in BATCHED:
+        print(shared_cores(workload), flush=True)

@@ -34,8 +34,8 @@ def run_workload(
     with tempfile.TemporaryDirectory(prefix="opkiln-kernels-") as cache:
         job = peers.Job(workload.path(), workload.feeds(), threads, seconds, kernel_cache=Path(cache))
         # The cold start fills the empty kernel cache, which the timed turns then find warm.
-        compilers = [runtime for runtime in runtimes if runtime is Runtime.OPKILN]
-        cold, cold_failures = peers.take_turns(compilers, replace(job, seconds=0), turns=1)
+        with_a_cache = [Runtime.OPKILN] if Runtime.OPKILN in runtimes else []
+        cold, cold_failures = peers.take_turns(with_a_cache, replace(job, seconds=0), turns=1)
         able = [runtime for runtime in runtimes if runtime not in cold_failures]
         warm, failures = peers.take_turns(able, job, turns)
     return [_figures(name, runtime, warm, cold) for runtime in warm], cold_failures | failures
@@ -44,13 +44,18 @@ def run_workload(
 def _figures(
     name: str, runtime: Runtime, warm: dict[Runtime, Measurement], cold: dict[Runtime, Measurement]
 ) -> Figures:
-    own = warm[runtime]
+    measured = warm[runtime]
     figures = Figures(
-        name, runtime, own.latency, own.import_seconds, own.first_result_seconds, own.peak_bytes
+        name,
+        runtime,
+        measured.latency,
+        measured.import_seconds,
+        measured.first_result_seconds,
+        measured.peak_bytes,
     )
     if runtime is Runtime.OPKILN:
         return replace(figures, cold_first_result_seconds=cold[runtime].first_result_seconds)
     if ours := warm.get(Runtime.OPKILN):
-        difference = peers.relative_l2(ours.outputs, own.outputs)
-        return replace(figures, speed=own.latency / ours.latency, difference=difference)
+        difference = peers.relative_l2(ours.outputs, measured.outputs)
+        return replace(figures, speed=measured.latency / ours.latency, difference=difference)
     return figures

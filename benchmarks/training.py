@@ -4,8 +4,8 @@ python -m benchmarks.training [gradients | step]
 """
 
 import copy
+import math
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -17,6 +17,7 @@ import numpy as np
 
 from benchmarks.models import obtain
 from benchmarks.workloads import Feeds, pictures, sentences
+from opkiln.system.memory import peak_memory
 
 THREADS, TURNS, STEPS = 2, 3, 8
 
@@ -56,8 +57,12 @@ def torch_gradients(model: Any, feeds: Feeds, target: np.ndarray) -> np.ndarray:
 
 
 def counterpart(parameter: np.ndarray, weights: Feeds) -> tuple[str, bool]:
-    """Its name in the export, and whether it is transposed there. Only its values can tell."""
-    forms = {(name, turned): x.T if turned else x for name, x in weights.items() for turned in (False, True)}
+    """A PyTorch parameter's name in the export, and whether it is transposed there, judged by its values."""
+    forms = {
+        (name, transposed): x.T if transposed else x
+        for name, x in weights.items()
+        for transposed in (False, True)
+    }
     fitting = (key for key, x in forms.items() if x.shape == parameter.shape)
     return min(fitting, key=lambda key: np.abs(forms[key] - parameter).max())
 
@@ -69,19 +74,23 @@ def compare_gradients(name: str, model: Any, batch: Callable[[int], tuple[Feeds,
     trainer = opkiln.Trainer(obtain(name), "mse", opkiln.optim.SGD(lr=0, momentum=1e-30))
     weights = trainer.weights
     keys = [counterpart(p.detach().numpy(), weights) for p in model.parameters()]
-    for parameter, (key, turned) in zip(model.parameters(), keys, strict=True):
-        parameter.detach().numpy()[...] = weights[key].T if turned else weights[key]
+    for parameter, (key, transposed) in zip(model.parameters(), keys, strict=True):
+        parameter.detach().numpy()[...] = weights[key].T if transposed else weights[key]
     exact_model = copy.deepcopy(model).double()
     for seed in range(3):
         trainer.step(*batch(seed))
-        found = ((trainer.optimizer_state["velocity", key], turned) for key, turned in keys)
-        ours = np.concatenate([(x.T if turned else x).ravel() for x, turned in found])
-        theirs, exact = (torch_gradients(each, *batch(seed)) for each in (model, exact_model))
-        a, b, c = (
-            np.linalg.norm(x - y) / np.linalg.norm(y)
-            for x, y in ((ours, theirs), (ours, exact), (theirs, exact))
+        found = ((trainer.optimizer_state["velocity", key], transposed) for key, transposed in keys)
+        ours = np.concatenate([(x.T if transposed else x).ravel() for x, transposed in found])
+        theirs = torch_gradients(model, *batch(seed))
+        exact = torch_gradients(exact_model, *batch(seed))
+        print(
+            f"{name}: ours to PyTorch {distance(ours, theirs):.1e}; to PyTorch in float64: "
+            f"ours {distance(ours, exact):.1e}, its own {distance(theirs, exact):.1e}"
         )
-        print(f"{name}: ours to PyTorch {a:.1e}; to PyTorch in float64: ours {b:.1e}, its own {c:.1e}")
+
+
+def distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
 def minilm_batch(seed: int = 0) -> tuple[Feeds, np.ndarray]:
@@ -113,7 +122,13 @@ def torch_step() -> Callable[[], object]:
     torch.set_num_threads(THREADS)
     model, batch = torch_minilm(), minilm_batch()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    return lambda: (optimizer.zero_grad(), torch_loss(model, *batch).backward(), optimizer.step())
+
+    def one_step() -> None:
+        optimizer.zero_grad()
+        torch_loss(model, *batch).backward()
+        optimizer.step()
+
+    return one_step
 
 
 def time_steps(prepare: Callable[[], Callable[[], object]]) -> tuple[float, float]:
@@ -123,19 +138,22 @@ def time_steps(prepare: Callable[[], Callable[[], object]]) -> tuple[float, floa
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[2:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    peak = peak_memory()
+    return statistics.median(times[2:]), math.nan if peak is None else peak / 1024 / 1000
 
 
 def step() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        turns = np.array(list(pool.map(time_steps, [opkiln_step, torch_step] * TURNS))).reshape(TURNS, 2, 2)
-    ours, theirs = np.median(turns, axis=0)
+        alternating = list(pool.map(time_steps, [opkiln_step, torch_step] * TURNS))
+    ours = np.median(alternating[0::2], axis=0)
+    theirs = np.median(alternating[1::2], axis=0)
     for runtime, (seconds, megabytes) in (("opkiln", ours), ("PyTorch", theirs)):
         print(f"{runtime}: {1000 * seconds:.0f} ms a step, {megabytes:.0f} MB at the peak")
     print(f"opkiln runs at {theirs[0] / ours[0]:.2f}x the speed of PyTorch")
 
 
 if __name__ == "__main__":
-    for part in (step, gradients):  # the step first: child processes inherit this one's peak memory
-        if sys.argv[1:] in ([], [part.__name__]):
-            part()
+    if sys.argv[1:] in ([], ["step"]):
+        step()
+    if sys.argv[1:] in ([], ["gradients"]):
+        gradients()

@@ -24,7 +24,7 @@ class Workload:
     model: str
     draw: Callable[[Generator], Feeds]
     native: Runtime = Runtime.ONNXRUNTIME
-    """The own runtime of the model's format."""
+    """The runtime that the model's format belongs to."""
 
     def path(self) -> Path:
         return find_tflite(self.model) if self.native is Runtime.LITERT else obtain(self.model)

@@ -28,9 +28,11 @@ class CaseCollection:
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> "CaseFile | None":
         source = file_path.parent if _stands_for_folder(file_path) else file_path
-        for kind in FORMATS:
-            if kind.recognises(source):
-                return CaseFile.from_parent(parent, path=file_path, collection=self, kind=kind, source=source)
+        for file_format in FORMATS:
+            if file_format.recognises(source):
+                return CaseFile.from_parent(
+                    parent, path=file_path, collection=self, file_format=file_format, source=source
+                )
         return None
 
     def place_of(self, source: Path) -> Path:
@@ -47,9 +49,9 @@ def _stands_for_folder(path: Path) -> bool:
 
 
 class CaseFile(pytest.File):
-    def __init__(self, *, collection: CaseCollection, kind: Any, source: Path, **options: Any) -> None:
+    def __init__(self, *, collection: CaseCollection, file_format: Any, source: Path, **options: Any) -> None:
         super().__init__(**options)
-        self._collection, self._kind, self._source = collection, kind, source
+        self._collection, self._file_format, self._source = collection, file_format, source
 
     def collect(self) -> Iterator["CaseItem"]:
         place = self._collection.place_of(self._source)
@@ -63,7 +65,7 @@ class CaseFile(pytest.File):
 
     def _read(self, place: Path) -> Iterable[Case]:
         try:
-            return list(self._kind.read(self._source, place.as_posix()))
+            return list(self._file_format.read(self._source, place.as_posix()))
         except OpkilnError as error:
             raise self.CollectError(str(error)) from error
 

@@ -50,7 +50,7 @@ def top_level(
 
 
 def _format_warning(message: Warning | str, *place: object, **named: object) -> str:
-    """Without the line of our source that warns, which tells a user nothing."""
+    """Leaves out the file and line of the warning, which mean nothing to a user."""
     return f"warning: {message}\n"
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 PIPE_WIDTH = 200
 ABSENT = "-"
+"""Fills a cell that has no value."""
 BAD_INPUT = 2
 """The exit status that goes with an error."""
 
@@ -50,6 +51,7 @@ def format_shape(shape: Sequence[int | str | None] | None) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    # The thresholds are where three digits would round up to 1000 of the smaller unit.
     if seconds >= 0.9995:
         return f"{seconds:.2f} s"
     if seconds >= 0.0009995:
@@ -64,6 +66,11 @@ def format_bytes(count: int | None) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def format_count(count: int, noun: str) -> str:
+    """As in "1 case" and "2,000 cases"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def format_names(names: Iterable[str]) -> str:

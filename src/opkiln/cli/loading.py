@@ -1,4 +1,4 @@
-"""Opens a session that shows its compiling on a terminal."""
+"""Opens a session, and shows a progress bar on a terminal while its kernels compile."""
 
 import sys
 from collections.abc import Iterator

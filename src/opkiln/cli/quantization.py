@@ -19,12 +19,13 @@ class Quantization(NamedTuple):
         return (stored.astype(np.float64) - self.zero_point) * self.scale
 
     def holds_probabilities(self, dtype: np.dtype) -> bool:
+        """Whether the type's integers stand for the range from 0 to 1."""
         lowest, highest = self.decode(np.array([np.iinfo(dtype).min, np.iinfo(dtype).max]))
         return bool(lowest == 0 and highest < 1.001)
 
 
 def quantizations(model: Model) -> dict[str, Quantization]:
-    """By tensor name. Only TFLite states them."""
+    """The scale and zero point of each tensor that has one of each, by name. Only TFLite states them."""
     from opkiln.frontends.tflite.model import TfliteModel
 
     if not isinstance(model, TfliteModel):

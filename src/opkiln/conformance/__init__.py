@@ -1,4 +1,4 @@
-"""Holds a runtime, ours or another's, to test cases with known answers.
+"""Checks a runtime, ours or another's, against test cases with known answers.
 
 `formats` reads cases, an `Adapter` makes a runtime run one, and `run_cases` gives each a `Result`:
 

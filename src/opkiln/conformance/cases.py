@@ -26,19 +26,21 @@ class Tolerance:
     least_relative: Mapping[str, float] = field(default_factory=dict)
     """A floor under `relative` for coarse types, by their names."""
     steps: Mapping[str, int] = field(default_factory=dict)
-    """The allowance of integer types that hold quantized values, by their names. Others have none."""
+    """How far quantized integers may be off, by the name of their type. Other integers must be equal."""
 
     def allowance(self, dtype: np.dtype, magnitudes: np.ndarray) -> np.ndarray:
         scaled = max(self.relative, self.least_relative.get(dtype.name, 0)) * magnitudes
-        return self.absolute + scaled if self.additive else np.maximum(self.absolute, scaled)
+        if self.additive:
+            return self.absolute + scaled
+        return np.maximum(self.absolute, scaled)
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Stands for expected values that are random: a row of classes for each row of logits."""
+    """Stands for an expected output that is random: each row holds classes drawn from a row of logits."""
 
     like: np.ndarray
-    """Has the expected type and shape."""
+    """An array of the expected type and shape."""
     logits: np.ndarray
     distance: float
     """How far each class's share of a row may be from its probability."""
@@ -63,7 +65,7 @@ class Case:
     must_fail: bool = False
     """Whether the right outcome is an error, in loading or in running."""
     complete: "Callable[[Case], Case] | None" = None
-    """A module's function that the worker calls first, where working out the answers is slow or may crash."""
+    """Works out the expected values in the worker, where that is slow or may crash. It must pickle."""
 
     @property
     def is_tflite(self) -> bool:

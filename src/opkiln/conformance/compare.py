@@ -1,4 +1,8 @@
-"""The strict comparison: structure, shape, type and plain integers exactly; NaN and infinities in place."""
+"""Compares a result with the expected one.
+
+Structure, shape, type and plain integers must be equal, and NaN and infinities must be in the same places.
+Only floats and quantized integers have a tolerance.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -31,7 +35,8 @@ def difference(actual: Any, expected: Any, tolerance: Tolerance) -> str | None:
         if actual.keys() != expected.keys():
             return f"got the keys {list(actual)}, expected {list(expected)}"
         return first_difference(
-            ((f"key {key!r}", _like(actual[key], value), value) for key, value in expected.items()), tolerance
+            ((f"key {key!r}", _retyped(actual[key], value), value) for key, value in expected.items()),
+            tolerance,
         )
     return _tensor_difference(_as_tensor(actual), _as_tensor(expected), tolerance)
 
@@ -56,8 +61,8 @@ def _kind(value: Any) -> str:
     return "a map" if isinstance(value, dict) else "a tensor"
 
 
-def _like(actual: Any, expected: Any) -> Any:
-    """Runtimes put Python floats in maps, and those do not tell float32 from float64."""
+def _retyped(actual: Any, expected: Any) -> Any:
+    """Gives a Python float the expected type. Runtimes put those in maps, for float32 and float64 alike."""
     dtype = np.asarray(expected).dtype
     return np.asarray(actual, dtype) if type(actual) is float and dtypes.is_float(dtype) else actual
 
@@ -81,10 +86,11 @@ def _draws_difference(actual: np.ndarray, expected: Draws) -> str | None:
     logits = expected.logits.astype(np.float64)
     probabilities = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
     draws = actual[..., None] == np.arange(logits.shape[1])
-    if not (known := draws.any(-1)).all():
+    known = draws.any(-1)
+    if not known.all():
         return f"drew {actual[~known][0]}, which is not a class"
     found = _tensor_difference(draws.mean(1), probabilities, Tolerance(expected.distance, 0))
-    return found and _labelled("shares of the classes", found)
+    return _labelled("shares of the classes", found) if found else None
 
 
 def _tensor_difference(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> str | None:
@@ -99,9 +105,10 @@ def _tensor_difference(actual: np.ndarray, expected: np.ndarray, tolerance: Tole
     if not wrong.any():
         return None
     places = (np.unravel_index(flat, wrong.shape) for flat in np.flatnonzero(wrong)[:MOST_MISMATCHES])
-    first, *_ = mismatches = tuple(
+    mismatches = tuple(
         Mismatch(tuple(map(int, place)), str(expected[place]), str(actual[place])) for place in places
     )
+    first = mismatches[0]
     return Difference(
         f"{np.count_nonzero(wrong)} of {wrong.size} values differ; "
         f"at {list(first.place)} got {first.actual}, expected {first.expected}",
@@ -114,4 +121,5 @@ def _close(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> np
     with np.errstate(all="ignore"):
         got, wanted = actual.astype(wide), expected.astype(wide)
         near = np.abs(got - wanted) <= tolerance.allowance(expected.dtype, np.abs(wanted))
-    return np.where(np.isfinite(wanted), near, (got == wanted) | (np.isnan(got) & np.isnan(wanted)))
+    same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+    return np.where(np.isfinite(wanted), near, same)

@@ -13,7 +13,7 @@ from opkiln.errors import InputError
 
 @contextmanager
 def reading(place: object) -> Iterator[None]:
-    """Reports whatever goes wrong as a fault of the file at `place`. Places nest."""
+    """Turns any error in the block into an `InputError` that starts with `place`. Blocks may be nested."""
     try:
         yield
     except KeyError as error:

@@ -33,14 +33,14 @@ def listed_pattern(listed: str, aliases: Mapping[str, str] = NO_ALIASES) -> re.P
 
 
 def read_aliases(path: Path) -> dict[str, str]:
-    """Listed names and the cases' names. Without a header, they are the first two tab-separated columns."""
+    """Maps listed names to case names. Without a header, those are the first two tab-separated columns."""
     lines = read_text(path).splitlines()
-    headers = {number: found for number, line in enumerate(lines, 1) if (found := _as_header(line))}
-    columns = None if headers else _Columns()
+    has_header = any(_as_header(line) for line in lines)
+    columns = None if has_header else _Columns()
     aliases: dict[str, str] = {}
     for number, line in enumerate(lines, 1):
-        if number in headers:
-            columns = headers[number]
+        if header := _as_header(line):
+            columns = header
         elif columns:  # what is above the first header is a title
             with reading(f"{path}: line {number}"):
                 _add_alias(aliases, _cells(line, columns.delimiter), columns)
@@ -48,7 +48,7 @@ def read_aliases(path: Path) -> dict[str, str]:
 
 
 def reversed_aliases(aliases: Mapping[str, str], cases: Collection[str]) -> list[str]:
-    """The listed names that are a case's while their aliases are not, as when the columns are swapped."""
+    """The aliases that lead from a real case to none, as they do when the columns are swapped."""
     return [listed for listed, case in aliases.items() if listed in cases and case not in cases]
 
 

@@ -1,4 +1,4 @@
-"""An NNAPI model as a test file describes it. Building it is part of the test, so workers do that."""
+"""An NNAPI model as a test file describes it. Building it is part of the test, so the worker does that."""
 
 import json
 from dataclasses import dataclass
@@ -19,8 +19,9 @@ class NnapiRecipe:
 
     def build(self) -> Model:
         test = json.loads(self.text)
-        main, *referenced = models = [Model() for _ in range(1 + len(test["referenced"]))]
-        for model, graph in zip(models, [test["main"], *test["referenced"]], strict=True):
+        main = Model()
+        referenced = [Model() for _ in test["referenced"]]
+        for model, graph in zip([main, *referenced], [test["main"], *test["referenced"]], strict=True):
             for operand in graph["operands"]:
                 _add_operand(model, operand, referenced)
             for operation in graph["operations"]:
@@ -31,7 +32,7 @@ class NnapiRecipe:
 
 
 def operand_name(index: int) -> str:
-    """As a session knows it. A test's own labels may repeat."""
+    """The name that a session gives an operand. A test's own labels are no use, since they may repeat."""
     return f"operand{index}"
 
 

@@ -45,7 +45,10 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 def _opset_condition(folder: str) -> str:
     """`opset7`, `opset{7,8}` and `!(opset14)` rule out cases that lie in other opsets' folders."""
-    if not (numbers := "|".join(re.findall(r"\d+", folder))) or "opset" not in folder:
+    numbers = "|".join(re.findall(r"\d+", folder))
+    if not numbers or "opset" not in folder:
         return ""
-    ruled_out = f"(?:{numbers})" if folder.startswith("!") else rf"(?!(?:{numbers})/)\d+"
+    these_numbers = f"(?:{numbers})"
+    any_other_number = rf"(?!{these_numbers}/)\d+"
+    ruled_out = these_numbers if folder.startswith("!") else any_other_number
     return f"(?!{ANY_FOLDERS}opset{ruled_out}/)"

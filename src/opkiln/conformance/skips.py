@@ -33,7 +33,7 @@ class ListEntry:
 
 
 class SkipList:
-    """Entries that name cases to leave out, and lists that name the only cases to run, by their titles."""
+    """The cases to leave out: those that `entries` name, and those that one of `run_lists` does not name."""
 
     def __init__(
         self, entries: Sequence[ListEntry] = (), run_lists: Mapping[str, Sequence[ListEntry]] | None = None
@@ -75,8 +75,9 @@ class SkipList:
         return [entry for entry in entries if not any(map(entry.pattern.match, names))]
 
     def verdict(self, result: Result) -> Result:
-        """For a run that includes the skipped cases: those are expected not to pass."""
-        if (reason := self.reason(result.name)) is None:
+        """The result to report. A listed case counts as skipped, or as a failure if it ran and passed."""
+        reason = self.reason(result.name)
+        if reason is None:
             return result
         if result.status == Status.PASS:
             return Result(result.name, Status.FAIL, f"passes, but is skipped: {reason}", result.seconds)
@@ -110,7 +111,10 @@ def update_skip_file(path: Path, results: Sequence[Result], aliases: Mapping[str
 
 
 def _has_passed(entry: str, passed: Iterable[str], failed: Iterable[str], aliases: Mapping[str, str]) -> bool:
-    """Whether the entry is the name of a case that passed. A person's glob never is."""
+    """Whether the entry names a case that passed, and none that failed.
+
+    A glob that a person wrote names no case. One that `_as_entry` wrote for an awkward name does.
+    """
     pattern = listed_pattern(entry, aliases)
     is_glob = "*" in entry or "?" in entry
     named = (name for name in filter(pattern.match, passed) if not is_glob or _as_entry(name) == entry)
@@ -123,8 +127,8 @@ def _as_entry(name: str) -> str:
 
 
 def _entries(text: str, path: Path, aliases: Mapping[str, str]) -> Iterator[ListEntry]:
-    heading: list[str] = []
-    under_heading = False
+    heading: list[str] = []  # the lines of the comment that gives the reason for the entries below it
+    follows_an_entry = False
     for number, line in enumerate(text.splitlines(), 1):
         name, comment = _split(line)
         if name:
@@ -133,11 +137,14 @@ def _entries(text: str, path: Path, aliases: Mapping[str, str]) -> Iterator[List
             yield ListEntry(name, place, listed_pattern(name, aliases), reason)
         elif not line.strip():
             heading = []
+        elif follows_an_entry:
+            heading = [comment]
         else:
-            heading = [comment] if under_heading else [*heading, comment]
-        under_heading = bool(name)
+            heading.append(comment)
+        follows_an_entry = bool(name)
 
 
 def _split(line: str) -> tuple[str, str]:
+    """A line's name and its comment. Either may be empty."""
     name, *comment = COMMENT_MARK.split(line, maxsplit=1)
     return name.strip(), "".join(comment).strip()

@@ -51,5 +51,5 @@ def _onnx_sets() -> Iterator[OperatorSet]:
 
 
 def _onnx_versions(since: int, defined: list[int]) -> str:
-    """An entry serves every opset from its own on, but none before the standard has the operator."""
+    """The first opset under which the operator runs: both we and the standard must have it by then."""
     return f"{max(since, min(defined, default=since))}+"

@@ -137,9 +137,7 @@ class WorkerProcess(Generic[RequestT, AnswerT]):
         return False
 
 
-def wait_for_any(
-    workers: Sequence[WorkerProcess[RequestT, AnswerT]],
-) -> list[WorkerProcess[RequestT, AnswerT]]:
+def wait_for_any(workers: Sequence[WorkerProcess]) -> list[WorkerProcess]:
     """Waits until some of these busy workers have answered, crashed or run out of time, and returns those."""
     while True:
         limits = [worker._seconds_left() for worker in workers]

@@ -31,9 +31,17 @@ def available_memory() -> int:
 
 def peak_memory() -> int | None:
     """The most bytes that this process has had resident, or None where the system is not Linux."""
-    # Not from `getrusage`, whose figure starts at the parent's peak.
+    return _own_status("VmHWM")  # not from `getrusage`, whose figure starts at the parent's peak
+
+
+def resident_memory() -> int | None:
+    """The bytes that this process has resident now, or None where the system is not Linux."""
+    return _own_status("VmRSS")
+
+
+def _own_status(name: str) -> int | None:
     try:
-        return 1024 * cgroups.entry(cgroups.ROOT / "proc/self/status", "VmHWM")
+        return 1024 * cgroups.entry(cgroups.ROOT / "proc/self/status", name)
     except OSError:
         return None
 

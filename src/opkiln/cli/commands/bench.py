@@ -12,7 +12,15 @@ import opkiln
 from opkiln import peers
 from opkiln.backends.cpu.ceilings import Ceilings, measure_ceilings
 from opkiln.cli import options
-from opkiln.cli.display import ABSENT, format_bytes, format_seconds, format_shape, print_line, print_table
+from opkiln.cli.display import (
+    ABSENT,
+    format_bytes,
+    format_count,
+    format_seconds,
+    format_shape,
+    print_line,
+    print_table,
+)
 from opkiln.cli.inputs import gather_feeds
 from opkiln.cli.loading import open_session
 from opkiln.cli.outputs import flatten
@@ -54,10 +62,12 @@ def bench(
         check_writable(trace)
 
     with open_session(model, backend, threads) as session:
-        feeds = gather_feeds(session, files, shapes=shape, dims=dim, fills=fill, random_seed=seed)
+        feeds = gather_feeds(
+            session.get_inputs(), files, shapes=shape, dims=dim, fills=fill, random_seed=seed
+        )
         steps = session.profile(feeds, runs=runs)
     inputs = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in flatten(feeds))
-    print_line(f"{model} on {threads} thread{'s' * (threads > 1)}", style="bold")
+    print_line(f"{model} on {format_count(threads, 'thread')}", style="bold")
     print_line(f"Inputs: {inputs}\n")
     print_profile(steps, top, None if backend == "gpu" else measure_ceilings(threads))
     if trace:
@@ -147,11 +157,12 @@ def _billions_a_second(amount: float, seconds: float) -> str:
 
 
 def _share_of_ceiling(step: opkiln.StepProfile, ceilings: Ceilings) -> str:
-    """The least time that the ceilings allow the step, over the time that it took."""
+    """The time that the step would take at the machine's peak rates, as a share of the time it took."""
     least = max(step.flops / ceilings.flops, step.bytes / ceilings.bytes)
     return f"{least / step.seconds:.0%}" if least and step.seconds else ABSENT
 
 
 def _abridged(sources: Sequence[str]) -> str:
     hidden = len(sources) - SOURCES_SHOWN
-    return ", ".join(sources[:SOURCES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+    shown = ", ".join(sources[:SOURCES_SHOWN])
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

@@ -1,18 +1,18 @@
-"""`opkiln check`: holds back ends to test cases with known answers."""
+"""`opkiln check`: runs test cases with known answers on back ends."""
 
 import os
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from opkiln.cli.display import console, format_seconds, print_line, print_warning
-from opkiln.conformance import Result, SkipList, Status, find_adapter, read_cases, run_cases
+from opkiln.cli.display import console, format_count, format_seconds, print_line, print_warning
+from opkiln.conformance import Case, Result, SkipList, Status, find_adapter, read_cases, run_cases
 from opkiln.conformance.formats import BUILTIN, NODE_TESTS
 from opkiln.conformance.names import read_aliases, reversed_aliases
 from opkiln.conformance.reports import count_statuses, write_html, write_json, write_junit
@@ -97,36 +97,36 @@ def check(
         every_case = read_cases(sources, variants)
         cases = part.of(filter_cases(every_case, filters or ()))
         to_run = [case for case in cases if strict or skips.reason(case.name) is None]
-    if backwards := reversed_aliases(renamed, {case.name for case in every_case}):
-        listed = backwards[0]
-        print_warning(
-            f"in {aliases}, the listed name {listed!r} is a case, and {renamed[listed]!r} is none; "
-            "if the columns are in another order, head them listed_name and case_name"
-        )
+    _warn_of_swapped_columns(aliases, renamed, every_case)
     if only_list:
         for case in to_run:
             print_line(case.name)
         return
 
+    jobs = jobs or min(usable_cpus(), MOST_DEFAULT_JOBS)
     runs: dict[str, list[Result]] = {}
+    # A skip list is updated from what really happened, so a skipped case that passes counts as passing here.
     outcomes: list[Result] = []
     for backend, adapter in adapters.items():
         began = time.monotonic()
-        running = run_cases(to_run, adapter, jobs or min(usable_cpus(), MOST_DEFAULT_JOBS), timeout)
-        ran = _gather(running, len(to_run), skips)
-        found = [ran.get(case.name) or Result(case.name, Status.SKIPPED) for case in cases]
-        outcomes += [result if result.name in ran else skips.verdict(result) for result in found]
-        runs[backend] = list(map(skips.verdict, found))
+        ran = _gather(run_cases(to_run, adapter, jobs, timeout), len(to_run), skips)
+        results = []
+        for case in cases:
+            verdict = skips.verdict(ran.get(case.name, Result(case.name, Status.SKIPPED)))
+            results.append(verdict)
+            outcomes.append(ran.get(case.name, verdict))
+        runs[backend] = results
         for path, write in ((json, write_json), (junit, write_junit)):
-            if path:
-                own = path.with_suffix(f".{backend}{path.suffix}") if len(adapters) > 1 else path
-                write(own, backend, runs[backend])
-        _print_summary(runs[backend], backend, time.monotonic() - began)
+            if path and len(adapters) > 1:
+                write(path.with_suffix(f".{backend}{path.suffix}"), backend, results)
+            elif path:
+                write(path, backend, results)
+        _print_summary(results, backend, time.monotonic() - began)
 
     if write_skip:
         update_skip_file(write_skip, outcomes, renamed)
     if html:
-        write_html(html, runs, cases, lambda backend, name: _command(sources, variants, backend, name))
+        write_html(html, runs, cases, lambda backend, name: _rerun_command(sources, variants, backend, name))
     stale = skips.unmatched([case.name for case in every_case]) if strict else []
     for entry in stale:
         print_line(f"STALE {entry.text} matches no case ({entry.place})", "red")
@@ -141,7 +141,16 @@ def _check_destinations(write_skip: Path | None, *reports: Path | None) -> None:
         raise InputError(f"cannot write {write_skip}: --write-skip writes a name a line, not JSON")
 
 
-def _command(sources: Sequence[str], variants: bool | None, backend: str, name: str) -> str:
+def _warn_of_swapped_columns(path: Path | None, aliases: Mapping[str, str], cases: Sequence[Case]) -> None:
+    if backwards := reversed_aliases(aliases, {case.name for case in cases}):
+        listed = backwards[0]
+        print_warning(
+            f"in {path}, the listed name {listed!r} is a case, and {aliases[listed]!r} is none; "
+            "if the columns are in another order, head them listed_name and case_name"
+        )
+
+
+def _rerun_command(sources: Sequence[str], variants: bool | None, backend: str, name: str) -> str:
     """The command line that runs one case again."""
     switch = ["--variants"] if variants else []
     return shlex.join(["opkiln", "check", *sources, *switch, "--backend", backend, "--filter", name])
@@ -156,14 +165,16 @@ def _gather(results: Iterable[Result], total: int, skips: SkipList) -> dict[str,
         TimeElapsedColumn(),
         TextColumn("{task.description}"),
     )
-    gathered, failures = {}, 0
+    gathered = {}
+    failures = 0
     with Progress(
         *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ) as bar:
         task = bar.add_task("", total=total)
         for result in results:
             gathered[result.name] = result
-            failures += skips.verdict(result).is_failure
+            if skips.verdict(result).is_failure:
+                failures += 1
             bar.update(task, advance=1, description=f"[red]{failures} not passing" if failures else "")
     return gathered
 
@@ -177,7 +188,7 @@ def _print_summary(results: Sequence[Result], backend: str, seconds: float) -> N
         )
         print_line(f"    {result.reason[:LONGEST_REASON]}")
     counts = ", ".join(f"{count:,} {status}" for status, count in count_statuses(results).items() if count)
-    total = f"{len(results):,} case{'s' * (len(results) != 1)}"
+    total = format_count(len(results), "case")
     print_line(
         f"{total} on {backend} in {format_seconds(seconds)}: {counts}",
         "bold red" if failures else "bold green",

@@ -11,6 +11,7 @@ from opkiln.cli.display import (
     ABSENT,
     BAD_INPUT,
     format_bytes,
+    format_count,
     format_seconds,
     print_error,
     print_line,
@@ -25,12 +26,12 @@ from opkiln.conv.driver.trial import Outcome, Status
 from opkiln.files import check_writable, write_whole
 
 OWN_PARSING = {"ignore_unknown_options": True, "allow_extra_args": True}
-"""The same flags are read from files, so the driver parses them, and writes the help."""
+"""Typer leaves the flags to `conv.driver`, which also reads them from files, and which writes the help."""
 
 _STYLES = {Status.FAILED: "red", Status.REFUSED: "yellow"}
 _HEADINGS = ("Line", "Problem", "Direction", "Solver", "Time", "GFLOP/s", "Error", "Verdict")
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def conv(context: typer.Context) -> None:
@@ -61,7 +62,7 @@ def conv(context: typer.Context) -> None:
         raise typer.Exit(BAD_INPUT)
 
 
-def run_cases(source: Source) -> list[Record]:
+def run_cases(source: Source) -> list[JsonObject]:
     if source.path is None:
         for _, case in source.cases:
             trial.admit(case)
@@ -75,7 +76,7 @@ def run_cases(source: Source) -> list[Record]:
     return records
 
 
-def _run_case(line: int | None, case: Case, template: str) -> Record:
+def _run_case(line: int | None, case: Case, template: str) -> JsonObject:
     outcome = trial.attempt(case)
     row = template.format(line, case.title, case.problem.direction, *_cells(case, outcome))
     print_line(row, _STYLES.get(outcome.status))
@@ -86,7 +87,7 @@ def _run_case(line: int | None, case: Case, template: str) -> Record:
     return _describe(line, case) | _record(case, outcome)
 
 
-def list_solvers(source: Source) -> list[Record]:
+def list_solvers(source: Source) -> list[JsonObject]:
     records = []
     for line, case in source.cases:
         with source.at_line(line):
@@ -94,28 +95,42 @@ def list_solvers(source: Source) -> list[Record]:
     return records
 
 
-def _list_solvers_of(line: int | None, case: Case) -> Record:
+def _list_solvers_of(line: int | None, case: Case) -> JsonObject:
     reports, chosen = trial.solvers_of(case), trial.solver_of(case)
-    print_line(f"{f'Line {line}: ' if line else ''}{case.title}, {case.problem.direction}", "bold")
-    rows = [
-        (
-            report.name,
-            format_bytes(report.workspace),
-            "yes" + ", chosen" * (report.name == chosen) if report.applies else f"no: {report.reason}",
-        )
-        for report in reports
-    ]
+    heading = f"{case.title}, {case.problem.direction}"
+    print_line(f"Line {line}: {heading}" if line else heading, "bold")
+    rows = []
+    for report in reports:
+        if not report.applies:
+            applies = f"no: {report.reason}"
+        elif report.name == chosen:
+            applies = "yes, chosen"
+        else:
+            applies = "yes"
+        rows.append((report.name, format_bytes(report.workspace), applies))
     print_table(("Solver", "Workspace", "Applies"), rows, numeric=["Workspace"])
     answers = [_fields(report, "name", "applies", "reason", "workspace") for report in reports]
     return _describe(line, case) | {"solver": chosen, "solvers": answers}
 
 
 def _row_template(source: Source) -> str:
-    """Rows are printed as they finish, so the widths are settled first."""
-    line = f"{{0:>{max(4, len(str(source.cases[-1][0])))}}}  " if source.path else ""
-    title = max(len(case.title) for _, case in source.cases)
-    direction = max(map(len, Direction))
-    return line + f"{{1:{title}}}  {{2:{direction}}}  {{3:13}}  {{4:>8}}  {{5:>7}}  {{6:>7}}  {{7}}"
+    """A format string for the table's rows. They are printed as they finish, so the widths come first."""
+    title_width = max(len(case.title) for _, case in source.cases)
+    direction_width = max(map(len, Direction))
+    columns = [
+        f"{{1:{title_width}}}",
+        f"{{2:{direction_width}}}",
+        "{3:13}",
+        "{4:>8}",
+        "{5:>7}",
+        "{6:>7}",
+        "{7}",
+    ]
+    if source.path:
+        last_line, _ = source.cases[-1]
+        line_width = max(len("Line"), len(str(last_line)))
+        columns.insert(0, f"{{0:>{line_width}}}")
+    return "  ".join(columns)
 
 
 def _cells(case: Case, outcome: Outcome) -> tuple[str, ...]:
@@ -137,7 +152,7 @@ def _print_summary(statuses: Counter[Status], source: Source) -> None:
     total = statuses.total()
     counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status])
     style = "bold red" if statuses[Status.FAILED] or source.bad_lines else "bold green"
-    print_line(f"{total:,} convolution{'s' * (total != 1)}: {counts}", style)
+    print_line(f"{format_count(total, 'convolution')}: {counts}", style)
     if source.skipped:
         operations = ", ".join(f"{count:,} {name}" for name, count in source.skipped.most_common())
         print_line(f"Lines of other operations skipped: {operations}")
@@ -147,7 +162,7 @@ def _print_summary(statuses: Counter[Status], source: Source) -> None:
         print_line(f"Lines with errors: {', '.join(str(line) for line, _ in source.bad_lines)}", "bold red")
 
 
-def _describe(line: int | None, case: Case) -> Record:
+def _describe(line: int | None, case: Case) -> JsonObject:
     problem = case.problem
     return {
         "line": line,
@@ -158,7 +173,7 @@ def _describe(line: int | None, case: Case) -> Record:
     }
 
 
-def _record(case: Case, outcome: Outcome) -> Record:
+def _record(case: Case, outcome: Outcome) -> JsonObject:
     return {
         **_fields(outcome, "status", "reason", "solver", "seconds", "positions"),
         "gflops": _gigaflops(case, outcome.seconds) if outcome.seconds else None,
@@ -167,7 +182,7 @@ def _record(case: Case, outcome: Outcome) -> Record:
     }
 
 
-def _fields(holder: object, *names: str) -> Record:
+def _fields(holder: object, *names: str) -> JsonObject:
     return {name: getattr(holder, name) for name in names}
 
 

@@ -1,10 +1,9 @@
-"""`opkiln diff`: the node at which two back ends part."""
+"""`opkiln diff`: finds the node at which two back ends diverge."""
 
 import shlex
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -29,7 +28,7 @@ from opkiln.errors import InputError
 from opkiln.frontends import describe
 from opkiln.peers.worker import DEFAULT_TIMEOUT
 
-THEY_PART = 1
+DIVERGED = 1
 MOST_NODES_NAMED = 6
 LONGEST_NOTE = 400
 LONGEST_NAME = 60
@@ -59,11 +58,13 @@ def diff(
     seed: options.Seed = 0,
 ) -> None:
     """Find the node at which two back ends part. Inputs without a file are made up."""
-    first, second = (Side(name, find_adapter(name), timeout) for name in (backend, against))
-    # Not a session: two other runtimes may be compared on operators that opkiln lacks.
-    declared: Any = SimpleNamespace(get_inputs=lambda: describe(model).inputs)
-    feeds = gather_feeds(declared, files, shapes=shape, dims=dim, fills=fill, random_seed=seed)
-    network, limits = read_network(model), Limits(tolerance, steps)
+    first = Side(backend, find_adapter(backend), timeout)
+    second = Side(against, find_adapter(against), timeout)
+    # The inputs are not taken from a session: two other runtimes may be compared on operators that we lack.
+    inputs = describe(model).inputs
+    feeds = gather_feeds(inputs, files, shapes=shape, dims=dim, fills=fill, random_seed=seed)
+    network = read_network(model)
+    limits = Limits(tolerance, steps)
     if repro:
         if not isinstance(network, OnnxNetwork):
             raise InputError("--repro writes an ONNX test folder, so it needs an ONNX model")
@@ -79,7 +80,7 @@ def diff(
     elif repro:
         print_line(f"{repro} is not written: there is no fault to reproduce.")
     if not found.agree:
-        raise typer.Exit(THEY_PART)
+        raise typer.Exit(DIVERGED)
 
 
 def _print_errors(network: Network, found: Findings, top: int) -> None:
@@ -88,19 +89,22 @@ def _print_errors(network: Network, found: Findings, top: int) -> None:
     if not listed:
         return
     blamed = found.fault.nodes if found.fault else []
-    ranks = [(node in blamed, found.tensors[name].error) for node, name in listed]
+    interest = [(node in blamed, found.tensors[name].error) for node, name in listed]
+    centre = interest.index(max(interest))
     count = top or len(listed)
-    start = max(0, min(ranks.index(max(ranks)) - count // 2, len(listed) - count))
-    rows = [
-        (
-            f"#{node.number} {node.operator}",
-            name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}...",
-            _format_gap(found.tensors[name]),
-            _format_gap(found.alone.get(name)),
-            "fault" if node in blamed else "parts" if found.tensors[name].over_limit else "",
-        )
-        for node, name in listed[start : start + count]
-    ]
+    start = max(0, min(centre - count // 2, len(listed) - count))
+    rows = []
+    for node, name in listed[start : start + count]:
+        gap = found.tensors[name]
+        if node in blamed:
+            mark = "fault"
+        elif gap.over_limit:
+            mark = "parts"
+        else:
+            mark = ""
+        title = f"#{node.number} {node.operator}"
+        short_name = name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}..."
+        rows.append((title, short_name, _format_gap(gap), _format_gap(found.alone.get(name)), mark))
     print_table(("Node", "Output", "Error", "Alone", ""), rows, numeric=("Error", "Alone"))
     if len(rows) < len(listed):
         print_line(f"{len(rows)} of {len(listed)} tensors shown; --top 0 shows all.")
@@ -111,15 +115,17 @@ def _print_verdict(network: Network, found: Findings) -> None:
         print_line(note[:LONGEST_NOTE], "yellow")
     for name, gap in found.outputs.items():
         print_line(f"Output {name!r}: error {_format_gap(gap)}, limit {gap.limit:.2g}")
-    parting = {name for name, gap in found.tensors.items() if gap.over_limit}
-    if first := next((node for node in network.nodes if parting.intersection(node.outputs)), None):
+    diverging = {name for name, gap in found.tensors.items() if gap.over_limit}
+    if first := next((node for node in network.nodes if diverging.intersection(node.outputs)), None):
         print_line(f"First node whose output parts: {first}")
     pair = f"{found.trusted} and {found.suspect}"
     if fault := found.fault:
         place = ", ".join(map(str, fault.nodes))
         if len(fault.nodes) > MOST_NODES_NAMED:
             place = f"{len(fault.nodes)} nodes from {fault.nodes[0]} to {fault.nodes[-1]}"
-        print_line(f"{pair} part at {place}{' together' * (len(fault.nodes) > 1)}", "bold red")
+        if len(fault.nodes) > 1:
+            place += " together"
+        print_line(f"{pair} part at {place}", "bold red")
         print_line(f"    {fault.reason[:LONGEST_NOTE]}")
     elif found.agree:
         print_line(f"{pair} agree", "bold green")

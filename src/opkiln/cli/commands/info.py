@@ -28,14 +28,15 @@ def info(
         print_description(model)
         return
     with open_session(model, backend) as session:
-        feeds = gather_feeds(session, None, shapes=shape, dims=dim, fills=fill, random_seed=0)
+        feeds = gather_feeds(session.get_inputs(), None, shapes=shape, dims=dim, fills=fill, random_seed=0)
         explanation = session.explain(feeds)
     print(explanation)
 
 
 def print_description(model: Path) -> None:
     loaded = frontends.load(model)
-    summary, quantized = loaded.summary(), quantizations(loaded)
+    summary = loaded.summary()
+    quantized = quantizations(loaded)
     opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in summary.opsets.items())
     print_line(str(model), style="bold")
     print_line(f"Format      {summary.format}" + (f" ({opsets})" if opsets else ""))
@@ -48,7 +49,10 @@ def print_description(model: Path) -> None:
         if any(value.name in quantized for value in values):
             columns += ["Scale", "Zero point"]
             for row in rows:
-                row += [f"{number:g}" for number in quantized.get(row[0], ())] or [ABSENT, ABSENT]
+                if quantization := quantized.get(row[0]):
+                    row += [f"{quantization.scale:g}", f"{quantization.zero_point:g}"]
+                else:
+                    row += [ABSENT, ABSENT]
         print_table(columns, rows)
     operators = [(name, str(count)) for name, count in summary.operators.most_common()]
     print_table(("Operator", "Count"), operators, numeric=("Count",))

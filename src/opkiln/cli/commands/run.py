@@ -40,7 +40,7 @@ def run(
     threads: options.Threads = 0,
 ) -> None:
     """Run a model on tensors or pictures."""
-    # Mistakes in these two should not have to wait for a compile.
+    # These two are checked first, so that a mistake shows before a slow compile.
     label_names = read_labels(labels) if labels else None
     if output:
         check_destination(output)
@@ -49,7 +49,7 @@ def run(
     quantized = quantizations(loaded)
     with open_session(loaded, backend, threads) as session:
         feeds = gather_feeds(
-            session,
+            session.get_inputs(),
             files,
             shapes=shape,
             dims=dim,

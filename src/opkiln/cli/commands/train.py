@@ -92,9 +92,10 @@ def train(
     inputs = open_onnx(model).inputs
     output = output or model.with_name(f"{model.stem}-trained.onnx")
     check_writable(output)
+    # Where Ctrl-C saves the state.
     rescue = checkpoint or resume or output.with_suffix(".checkpoint.safetensors")
-    _check_apart({"MODEL": model, "DATA": data}, {"--checkpoint": rescue, "--plot": plot})
-    _check_apart({"DATA": data, "--checkpoint": rescue, "--plot": plot}, {"--output": output})
+    _check_destinations({"MODEL": model, "DATA": data}, {"--checkpoint": rescue, "--plot": plot})
+    _check_destinations({"DATA": data, "--checkpoint": rescue, "--plot": plot}, {"--output": output})
 
     pictures = ImageOptions(normalize, scale, mean, std, resize, layout, bgr)
     dataset = open_training_data(data, make_specs(inputs, shape or (), dim or ()), target, pictures)
@@ -105,7 +106,8 @@ def train(
     )
     if resume:
         earlier = resume_history(history, dataset, resume, epochs)
-    if not (steps := history.batches_by(epochs) // accumulate):
+    steps = history.batches_by(epochs) // accumulate
+    if steps == 0:
         raise InputError(f"--accumulate {accumulate} is more than the {history.batches_by(epochs)} batches")
 
     settings = opkiln.SessionOptions()
@@ -128,11 +130,14 @@ def train(
         tell_changes(earlier, history, resume)
     classes = len(dataset.classes)
     if loss.classifies:
-        classes = count_classes(dataset, trainer.evaluate(dataset.feeds(batches.training(0)[0]))[1])
+        first_batch = batches.training(0)[0]
+        _, scores = trainer.evaluate(dataset.feeds(first_batch))
+        classes = count_classes(dataset, scores)
 
+    resumed_at = f", from batch {len(history.losses) + 1}" if resume else ""
     print_line(
         f"Training {len(trainer.trainable)} tensors on {batches.examples - batches.held_out:,} examples, "
-        f"with {batches.held_out:,} held out" + (f", from batch {len(history.losses) + 1}" if resume else "")
+        f"with {batches.held_out:,} held out{resumed_at}"
     )
     loop = EpochLoop(trainer, dataset, history, loss.classifies)
     with loop.answering_ctrl_c():
@@ -144,7 +149,8 @@ def train(
             raise typer.Exit(INTERRUPTED) from None
 
         print_line(f"Loss {sparkline(history.losses, sys.stdout.encoding)}")
-        if (skipped := steps - trainer.progress.steps) > 0:
+        skipped = steps - trainer.progress.steps
+        if skipped > 0:
             print_line(f"{skipped} of {steps} steps were skipped, because a gradient overflowed")
         trainer.export(output)
         print_line(f"Saved {output}")
@@ -154,17 +160,18 @@ def train(
             _save(output.with_suffix(".labels.txt"), "\n".join([*dataset.classes, *unused]) + "\n")
         if plot:
             _save(plot, loss_plot(history, f"Loss of {model.name}"))
-    if loop.stop_asked:  # too late to save any time, but a script that runs this must still stop
+    if loop.stop_asked:  # Ctrl-C came after the last batch, but a script that runs us must still stop
         raise typer.Exit(INTERRUPTED)
 
 
-def _check_apart(kept: dict[str, Path | None], written: dict[str, Path | None]) -> None:
+def _check_destinations(kept: dict[str, Path | None], written: dict[str, Path | None]) -> None:
     """Refuses to write where it cannot, or over another of the command's files."""
     roles = {path.resolve(): role for role, path in kept.items() if path}
     for role, path in written.items():
         if path:
             check_writable(path)
-            if (other := roles.setdefault(path.resolve(), role)) != role:
+            other = roles.setdefault(path.resolve(), role)
+            if other != role:
                 raise InputError(f"{role} would overwrite {other}, {path}")
 
 

@@ -3,4 +3,4 @@
 from opkiln.cli.inputs.feeds import gather_feeds
 from opkiln.cli.inputs.images import ImageOptions, Normalization, PictureLayout, Resize
 
-__all__ = ["ImageOptions", "PictureLayout", "Normalization", "Resize", "gather_feeds"]
+__all__ = ["ImageOptions", "Normalization", "PictureLayout", "Resize", "gather_feeds"]

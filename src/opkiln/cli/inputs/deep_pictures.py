@@ -1,6 +1,6 @@
-"""Grey pictures whose samples are not bytes. Pillow's conversions would clip them to 0 and 255.
+"""*Deep* pictures: grey ones whose samples are not bytes. Pillow's conversions would clip them to 0 and 255.
 
-Deep colour needs nothing of this kind: Pillow scales it to bytes as it reads.
+Colour pictures of more than 8 bits need none of this, because Pillow scales them to bytes as it reads.
 """
 
 import warnings
@@ -26,7 +26,7 @@ class DeepPicture:
     white_is_zero: bool = False
 
     def pixels(self, has_own_scale: bool) -> np.ndarray:
-        """From 0 to 255. Where the format has no range, a caller's own scale gets the samples instead."""
+        """The picture from 0 to 255, or its raw samples if the user gave a scale and the format has none."""
         if self.full_scale is None and has_own_scale:
             if self._is_fraction():
                 warnings.warn(
@@ -51,7 +51,7 @@ class DeepPicture:
                 f"{self._describe()}, and its format does not say which is white. For a float input, give "
                 "--scale, which then multiplies these numbers; or save it with 8 or 16 unsigned bits"
             )
-        # Without the path, a folder of such pictures warns once.
+        # The message leaves out the path, so that a whole folder of such pictures gives one warning.
         warnings.warn(
             f"a picture of {self.samples.dtype.name} does not say which number is white, so 255 is taken; "
             "--scale multiplies its own numbers instead",
@@ -71,7 +71,7 @@ class DeepPicture:
 
 
 def deep_picture(path: Path, stored: Image.Image, upright: Image.Image) -> DeepPicture | None:
-    """None for a picture of bytes. Only `stored` still knows its format."""
+    """None for a picture of bytes. `stored` is the picture as opened: `upright` has lost its format."""
     tags = dict(stored.tag_v2) if isinstance(stored, TiffImagePlugin.TiffImageFile) else {}
     sample_format = tags.get(ExifTags.Base.SampleFormat, (_UNSIGNED,))[0]
     white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import opkiln
+from opkiln import NodeArg
 from opkiln.cli.display import format_names
 from opkiln.cli.inputs.images import ImageOptions, read_image
 from opkiln.cli.inputs.made_up import constant_tensor, random_tensor
@@ -16,7 +16,7 @@ from opkiln.errors import InputError
 
 
 def gather_feeds(
-    session: opkiln.InferenceSession,
+    inputs: Sequence[NodeArg],
     files: Sequence[str] | None,
     *,
     shapes: Sequence[str] | None,
@@ -25,10 +25,8 @@ def gather_feeds(
     random_seed: int | None,
     image_options: ImageOptions | None = None,
 ) -> dict[str, Any]:
-    """The feeds for a session. Inputs left over are made up if there is a seed, and an error if not."""
-    feeder = Feeder(
-        make_specs(session.get_inputs(), shapes or (), dims or ()), image_options or ImageOptions()
-    )
+    """A value for each input. Inputs left over are made up if there is a seed, and an error if not."""
+    feeder = Feeder(make_specs(inputs, shapes or (), dims or ()), image_options or ImageOptions())
     constants = dict(feeder.parse_fill(text) for text in fills or ())
     named_first = sorted(map(feeder.parse_file, files or ()), key=lambda file: file[0] is None)
     for name, path in named_first:
@@ -40,13 +38,14 @@ def gather_feeds(
         for spec in feeder.empty():
             optional = spec.type.startswith("optional")
             feeder.put(spec.name, None if optional else random_tensor(spec, generator))
-    if missing := ", ".join(map(str, feeder.empty())):
+    if feeder.empty():
+        missing = ", ".join(map(str, feeder.empty()))
         raise InputError(f"no value for input {missing}; give a file for it, or use --random")
     return {name: feeder.feeds[name] for name in feeder.specs}
 
 
 class Feeder:
-    """Fills specs one by one. Each value fixes the dimensions that it shares with the specs still empty."""
+    """Fills inputs one by one. Each value fixes the named dimensions that it shares with the empty inputs."""
 
     def __init__(self, specs: dict[str, InputSpec], image_options: ImageOptions) -> None:
         self.specs = specs
@@ -95,7 +94,8 @@ class Feeder:
                     self.put(self._next_spec(path, reserved).name if positional else key, array)
             case ".pb":
                 stored_name, value = read_pb(path, spec.type)
-                self.put(stored_name if not name and stored_name in self.specs else spec.name, value)
+                goes_by_stored_name = not name and stored_name in self.specs
+                self.put(stored_name if goes_by_stored_name else spec.name, value)
             case _:
                 self.put(spec.name, read_image(path, spec, self.image_options))
 

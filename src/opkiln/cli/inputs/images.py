@@ -1,7 +1,8 @@
 """Turns a picture into the tensor that an input declares.
 
 A float input gets `(pixel * scale - mean) / std`, with pixels from 0 to 255.
-An integer input gets the pixels themselves. A quantized one gets the float value, encoded on request.
+An integer input gets the pixels themselves. A quantized one gets the float value, encoded with its scale and
+zero point, if it is wider than a byte or the options ask for normalisation.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from opkiln.cli.inputs.deep_pictures import DeepPicture, deep_picture
-from opkiln.cli.inputs.specs import Dim, InputSpec
+from opkiln.cli.inputs.specs import DeclaredDim, InputSpec
 from opkiln.cli.quantization import Quantization
 from opkiln.errors import InputError
 
@@ -42,7 +43,7 @@ PRESETS = {
     Normalization.SYMMETRIC: (1 / 255, "0.5", "0.5"),
     Normalization.RAW: (1.0, "0", "1"),
 }
-MODE_BY_CHANNELS: dict[Dim, str] = {1: "L", 3: "RGB", 4: "RGBA"}
+MODE_BY_CHANNELS: dict[DeclaredDim, str] = {1: "L", 3: "RGB", 4: "RGBA"}
 # The orders of axes that an input of each rank may have, likeliest first.
 AXIS_ORDERS = {4: ("nchw", "nhwc"), 3: ("nhw", "chw", "hwc"), 2: ("hw",)}
 
@@ -86,10 +87,10 @@ def read_image(path: Path, spec: InputSpec, options: ImageOptions) -> np.ndarray
     if options.bgr and mode != "L":
         values[..., :3] = values[..., 2::-1]
     batch = np.repeat(values[np.newaxis], _size_or(dims.get("n"), 1), axis=0)
-    # The axes that the input lacks have size 1, and go first to be dropped.
+    # The axes that the input lacks have size 1. They are moved to the front and dropped.
     lacking = [axis for axis in "nhwc" if axis not in dims]
     arranged = batch.transpose(["nhwc".index(axis) for axis in [*lacking, *dims]])
-    return np.ascontiguousarray(arranged[(0,) * len(lacking)])
+    return np.ascontiguousarray(arranged.squeeze(axis=tuple(range(len(lacking)))))
 
 
 def _open_upright(path: Path) -> tuple[Image.Image, DeepPicture | None]:
@@ -104,7 +105,7 @@ def _open_upright(path: Path) -> tuple[Image.Image, DeepPicture | None]:
 
 
 def _deep_pixels(picture: DeepPicture, spec: InputSpec, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
-    """An input of 16-bit integers is as deep as the picture, and gets its samples."""
+    """An input of 16-bit integers gets the picture's samples unscaled. Any other gets 0 to 255."""
     is_deep_input = dtype in (np.uint16, np.int16) and spec.name not in options.quantized
     if is_deep_input and picture.samples.dtype.kind != "f":
         return picture.samples_for(dtype)
@@ -116,7 +117,7 @@ def _with_channels(grey: np.ndarray, mode: str) -> np.ndarray:
     return np.dstack([opaque if channel == "A" else grey for channel in mode]).astype(np.float64)
 
 
-def _name_axes(spec: InputSpec, layout: PictureLayout | None) -> dict[str, Dim] | None:
+def _name_axes(spec: InputSpec, layout: PictureLayout | None) -> dict[str, DeclaredDim] | None:
     """The input's dimensions by letter, in its own order; None if it cannot hold a picture."""
     shape = spec.shape or ()
     orders = AXIS_ORDERS.get(len(shape), ())
@@ -128,10 +129,11 @@ def _name_axes(spec: InputSpec, layout: PictureLayout | None) -> dict[str, Dim] 
     # A channel axis of a known, usual size is better evidence than a dynamic or missing one.
     with_channels = [dims for dims in readings if dims.get("c") in MODE_BY_CHANNELS]
     open_ended = [dims for dims in readings if not isinstance(dims.get("c"), int)]
-    return next(iter(with_channels + open_ended), None)
+    candidates = with_channels + open_ended
+    return candidates[0] if candidates else None
 
 
-def _size_or(dim: Dim, default: int) -> int:
+def _size_or(dim: DeclaredDim, default: int) -> int:
     if dim == 0:
         raise InputError("a picture cannot be resized to a dimension of 0")
     return dim if isinstance(dim, int) else default
@@ -140,9 +142,8 @@ def _size_or(dim: Dim, default: int) -> int:
 def _to_values(pixels: np.ndarray, spec: InputSpec, dtype: np.dtype, options: ImageOptions) -> np.ndarray:
     quantization = options.quantized.get(spec.name)
     if quantization and (options.normalizes or dtype.itemsize > 1):
-        return quantization.encode(
-            _to_values(pixels, spec, np.dtype(float), replace(options, quantized={})), dtype
-        )
+        real = _to_values(pixels, spec, np.dtype(float), replace(options, quantized={}))
+        return quantization.encode(real, dtype)
     if dtype.kind in "iu":
         if options.normalizes:
             raise InputError(f"input {spec} takes whole pixels, so it cannot be normalised")
@@ -153,7 +154,9 @@ def _to_values(pixels: np.ndarray, spec: InputSpec, dtype: np.dtype, options: Im
     deviations = _per_channel("std", options.std or std, pixels.shape[-1])
     if not deviations.all():
         raise InputError("--std must not be 0")
-    return ((pixels * (scale if options.scale is None else options.scale) - means) / deviations).astype(dtype)
+    if options.scale is not None:
+        scale = options.scale
+    return ((pixels * scale - means) / deviations).astype(dtype)
 
 
 def _per_channel(what: str, text: str, channels: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,7 +15,7 @@ ALL_ONES_HINTS = ("mask", "length")
 
 
 def random_tensor(spec: InputSpec, generator: np.random.Generator) -> np.ndarray:
-    """Normal floats, any bytes, and wider integers from {0, 1}: those are mostly indices into some table."""
+    """Floats are normal and bytes are uniform. Wider integers are 0 or 1, since most are indices."""
     dtype, shape = _tensor_type(spec)
     if dtype.kind in "OSU":
         return generator.choice(["a", "b", "c"], shape).astype(dtype)
@@ -29,7 +30,13 @@ def random_tensor(spec: InputSpec, generator: np.random.Generator) -> np.ndarray
 
 def constant_tensor(spec: InputSpec, text: str) -> np.ndarray:
     dtype, shape = _tensor_type(spec)
-    parse = str if dtype.kind in "OSU" else int if dtype.kind in "biu" else float
+    parse: Callable[[str], object]
+    if dtype.kind in "OSU":
+        parse = str
+    elif dtype.kind in "biu":
+        parse = int
+    else:
+        parse = float
     try:
         return np.full(shape, np.array(parse(text), dtype))
     except (ValueError, OverflowError):
@@ -37,7 +44,7 @@ def constant_tensor(spec: InputSpec, text: str) -> np.ndarray:
 
 
 def _tensor_type(spec: InputSpec) -> tuple[np.dtype, list[int]]:
-    """The spec's element type and shape, with 1 for every dimension that is still open."""
+    """The input's element type and shape, with 1 for every dimension that is still open."""
     if spec.dtype is None:
         raise InputError(f"cannot make up input {spec}, which is no tensor; give a .pb file for it")
     if spec.shape is None:

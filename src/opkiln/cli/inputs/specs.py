@@ -1,4 +1,4 @@
-"""A *spec* is a model input waiting for a value, with its shape as far as it is known yet."""
+"""An input's *spec* is its name, type and shape. `--shape`, `--dim` and other inputs narrow the shape."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,8 @@ from opkiln import NodeArg
 from opkiln.cli.display import format_names, format_shape
 from opkiln.errors import InputError
 
-Dim = int | str | None
+DeclaredDim = int | str | None
+"""A size, the name of a dynamic dimension, or None for one without a name."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class InputSpec:
     name: str
     type: str
     dtype: np.dtype | None
-    shape: Sequence[Dim] | None
+    shape: Sequence[DeclaredDim] | None
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.type} {format_shape(self.shape)})"
@@ -42,7 +43,7 @@ class InputSpec:
 
 
 def make_specs(inputs: Iterable[NodeArg], shapes: Sequence[str], dims: Sequence[str]) -> dict[str, InputSpec]:
-    """The specs of a session's inputs, narrowed by the values of `--shape` and `--dim`."""
+    """The specs of a model's inputs, narrowed by the values of `--shape` and `--dim`."""
     specs = {
         value.name: InputSpec(value.name, value.type, value.dtype, value.declared_shape) for value in inputs
     }
@@ -60,7 +61,7 @@ def find_spec(name: str, specs: Mapping[str, InputSpec]) -> InputSpec:
     return specs[name]
 
 
-def _fits(shape: Sequence[int], declared: Sequence[Dim]) -> bool:
+def _fits(shape: Sequence[int], declared: Sequence[DeclaredDim]) -> bool:
     pairs = zip(shape, declared, strict=False)
     return len(shape) == len(declared) and all(size == dim for size, dim in pairs if isinstance(dim, int))
 

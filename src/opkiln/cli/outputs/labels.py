@@ -45,24 +45,26 @@ def print_top_classes(
 
 def _find_scores(outputs: Mapping[str, Any], labels: list[str]) -> tuple[str, np.ndarray, list[str]]:
     """The first output that the labels fit: its name, its scores as [item, class], and their labels."""
-    # Every line is a label if that fits, since a vocabulary can hold a blank or a "#".
     tidy = [label for label in labels if not _NO_LABEL.fullmatch(label)]
+    # The whole file is tried first, since a vocabulary can hold a blank or a "#". The others follow because
     # ImageNet's label files and models each come with and without a background class at the front.
     shortened = tidy[1:], labels[1:]
-    alignments = (labels, tidy, *shortened, ["background", *tidy], ["background", *labels])
+    candidates = (labels, tidy, *shortened, ["background", *tidy], ["background", *labels])
     tensors = dict(flatten(outputs))
-    for aligned in alignments:
+    for candidate in candidates:
         for name, scores in tensors.items():
-            if scores.dtype.kind not in "SUc" and _class_count(scores) == len(aligned) > 0:
-                if aligned != tidy and aligned in shortened and not _FIRST_LINE_TO_DROP.search(tidy[0]):
-                    warnings.warn(f"there is one label too many, so {tidy[0]!r} is left out", stacklevel=1)
-                return name, scores.reshape(-1, len(aligned)), aligned
+            if not candidate or scores.dtype.kind in "SUc" or _class_count(scores) != len(candidate):
+                continue
+            drops_a_label = candidate != tidy and candidate in shortened
+            if drops_a_label and not _FIRST_LINE_TO_DROP.search(tidy[0]):
+                warnings.warn(f"there is one label too many, so {tidy[0]!r} is left out", stacklevel=1)
+            return name, scores.reshape(-1, len(candidate)), candidate
     shapes = ", ".join(f"{name!r} {format_shape(array.shape)}" for name, array in tensors.items())
     raise InputError(f"there are {len(labels)} labels, but no output has that many classes: {shapes}")
 
 
 def _class_count(scores: np.ndarray) -> int:
-    """The last size above 1, since a convolutional head gives [batch, classes, 1, 1]."""
+    """The last size that is not 1, since a convolutional head gives [batch, classes, 1, 1]."""
     return next((size for size in reversed(scores.shape) if size != 1), 1)
 
 

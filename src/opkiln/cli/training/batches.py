@@ -1,4 +1,4 @@
-"""Which examples go into which batch. The seed alone decides, so a run can be taken up anywhere."""
+"""Which examples go into which batch. The seed alone decides, so a run can resume at any batch."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,7 +31,9 @@ class Batches:
         return np.random.default_rng(self.seed).permutation(self.examples)
 
     def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
-        end = len(rows) - (len(rows) % self.batch_size if self.whole_only else 0)
+        end = len(rows)
+        if self.whole_only:
+            end -= len(rows) % self.batch_size
         return [rows[start : start + self.batch_size] for start in range(0, end, self.batch_size)]
 
 
@@ -44,7 +46,9 @@ def plan_batches(
     if fixed and batch_size not in (None, fixed):
         raise InputError(f"the model's batch size is fixed at {fixed}; --accumulate makes larger steps")
     smallest = fixed or 1
-    held_out = max(round(examples * validation / smallest), 1) * smallest if validation else 0
+    held_out = 0
+    if validation:  # a whole number of the smallest batches, and at least one
+        held_out = max(round(examples * validation / smallest), 1) * smallest
     if examples - held_out < smallest:
         raise InputError(f"{examples} examples, less {held_out} for --validation, leave no batch to train on")
     return Batches(examples, held_out, fixed or batch_size or DEFAULT_BATCH_SIZE, bool(fixed), seed)

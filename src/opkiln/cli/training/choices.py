@@ -35,8 +35,13 @@ class ScheduleChoice(StrEnum):
     def over(self, steps: int, lr: float, warmup: int) -> optim.Schedule:
         if not 0 < lr < math.inf:
             raise InputError(f"--lr must be a positive number, not {lr}")
-        decay = {ScheduleChoice.LINEAR: optim.linear, ScheduleChoice.COSINE: optim.cosine}.get(self)
-        return optim.warmup(decay(lr, steps - warmup) if decay else lr, warmup)
+        match self:
+            case ScheduleChoice.CONSTANT:
+                return optim.warmup(lr, warmup)
+            case ScheduleChoice.LINEAR:
+                return optim.warmup(optim.linear(lr, steps - warmup), warmup)
+            case ScheduleChoice.COSINE:
+                return optim.warmup(optim.cosine(lr, steps - warmup), warmup)
 
 
 class OptimizerChoice(StrEnum):
@@ -46,9 +51,14 @@ class OptimizerChoice(StrEnum):
     SGD = "sgd"
 
     def make(self, rate: optim.Schedule, weight_decay: float | None) -> optim.Optimizer:
-        plain: optim.Adam | optim.SGD = (
-            optim.SGD(rate, SGD_MOMENTUM)
-            if self is OptimizerChoice.SGD
-            else {"adamw": optim.AdamW, "adam": optim.Adam, "lamb": optim.LAMB}[self](rate)
-        )
+        plain: optim.Adam | optim.SGD
+        match self:
+            case OptimizerChoice.ADAMW:
+                plain = optim.AdamW(rate)
+            case OptimizerChoice.ADAM:
+                plain = optim.Adam(rate)
+            case OptimizerChoice.LAMB:
+                plain = optim.LAMB(rate)
+            case OptimizerChoice.SGD:
+                plain = optim.SGD(rate, SGD_MOMENTUM)
         return plain if weight_decay is None else replace(plain, weight_decay=weight_decay)

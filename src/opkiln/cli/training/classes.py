@@ -9,8 +9,9 @@ from opkiln.losses import NLL
 
 
 def count_classes(data: TrainingData, scores: np.ndarray) -> int:
-    """How many the model has, by its scores for one batch. Refuses labels beyond them."""
-    count, labels = scores.shape[_class_axis(scores, data.targets)], data.targets
+    """The model's number of classes, read from its scores for one batch. Refuses labels beyond it."""
+    labels = data.targets
+    count = scores.shape[_class_axis(scores, labels)]
     if len(data.classes) > count:
         raise InputError(f"the data has {len(data.classes)} classes, but the model has only {count} outputs")
     if labels.dtype.kind != "f":
@@ -24,18 +25,24 @@ def count_classes(data: TrainingData, scores: np.ndarray) -> int:
 
 
 def hits(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """For each label that counts, whether it has the best score."""
+    """For each label that is not ignored, whether it has the best score."""
     axis = _class_axis(scores, targets)
-    labels = (targets.argmax(axis) if targets.dtype.kind == "f" else targets).ravel()
-    return (scores.argmax(axis).ravel() == labels)[labels != NLL.ignore_index]
+    is_probabilities = targets.dtype.kind == "f"
+    labels = targets.argmax(axis).ravel() if is_probabilities else targets.ravel()
+    is_right = scores.argmax(axis).ravel() == labels
+    return is_right[labels != NLL.ignore_index]
 
 
 def _class_axis(scores: np.ndarray, targets: np.ndarray) -> int:
-    """As the loss reads it: 1, or the last if only that fits."""
-    sizes, given = scores.shape[1:], targets.shape[1:]
-    for axis in (0, len(sizes) - 1) if sizes else ():
+    """The axis that the loss takes for the classes: 1, or the last if only that fits the targets."""
+    sizes = scores.shape[1:]  # of one example
+    candidates = (0, len(sizes) - 1) if sizes else ()
+    for axis in candidates:
         before, after = sizes[:axis], sizes[axis + 1 :]
-        if given in ([sizes] if targets.dtype.kind == "f" else [before + after, (*before, 1, *after)]):
+        # Floats give a probability for each class. Labels lack the class axis, or have it with size 1.
+        label_shapes = [before + after, (*before, 1, *after)]
+        fitting_shapes = [sizes] if targets.dtype.kind == "f" else label_shapes
+        if targets.shape[1:] in fitting_shapes:
             return axis + 1
     raise InputError(
         f"the target is {targets.dtype} {format_shape(targets.shape)}, and the output "

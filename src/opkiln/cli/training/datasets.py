@@ -26,7 +26,7 @@ class TrainingData:
     """The model's inputs for the examples with these numbers."""
     targets: np.ndarray
     checksums: np.ndarray
-    """One for each example, of what is stored and of its target."""
+    """One for each example, which covers its stored input and its target."""
     classes: Sequence[str] = ()
     """Their names, where the data has them."""
     preparation: Mapping[str, str] = field(default_factory=dict)
@@ -51,16 +51,17 @@ def _from_arrays(path: Path, specs: Mapping[str, InputSpec], target: str | None)
     arrays = read_npz(path)
 
     def find(exact: str | None, usual: Sequence[str], taken: Iterable[str], lacking: str) -> str:
-        found = [exact] if exact in arrays else [key for key in arrays if key.lower() in usual]
-        if len(found := list(set(found) - set(taken))) != 1:
+        """The key that is `exact`, or else the only one with a usual name. `lacking` words the error."""
+        candidates = {exact} if exact in arrays else {key for key in arrays if key.lower() in usual}
+        candidates -= set(taken)
+        if len(candidates) != 1:
             raise InputError(f"{path} holds {format_names(arrays)}: {lacking}")
-        return found[0]
+        return candidates.pop()
 
-    keys = {
-        name: find(name, INPUT_NAMES if len(specs) == 1 else (), [], f"expected an array for input {name!r}")
-        for name in specs
-    }
-    target = find(target, () if target else TARGET_NAMES, keys.values(), "name the target with --target")
+    usual_inputs = INPUT_NAMES if len(specs) == 1 else ()
+    keys = {name: find(name, usual_inputs, [], f"expected an array for input {name!r}") for name in specs}
+    usual_targets = () if target else TARGET_NAMES
+    target = find(target, usual_targets, keys.values(), "name the target with --target")
 
     lengths = {key: len(arrays[key]) if arrays[key].ndim else 0 for key in (*keys.values(), target)}
     if len(set(lengths.values())) > 1:
@@ -79,16 +80,18 @@ def _from_arrays(path: Path, specs: Mapping[str, InputSpec], target: str | None)
 
 
 def _row_checksums(inputs: Iterable[np.ndarray], targets: np.ndarray) -> np.ndarray:
-    checksums = [
-        zlib.crc32(row.astype(np.float64).tobytes()) for row in targets
-    ]  # in whatever type they come
+    # Targets go through float64, so that saving them in another type does not make them other data.
+    checksums = [zlib.crc32(row.astype(np.float64).tobytes()) for row in targets]
     for array in inputs:
         checksums = [zlib.crc32(row.tobytes(), start) for row, start in zip(array, checksums, strict=True)]
     return np.array(checksums, np.uint32)
 
 
 def _as_declared(array: np.ndarray, spec: InputSpec) -> np.ndarray:
-    """Only the width changes: bytes for a float input have most likely missed their scaling."""
+    """Casts floats to the input's float type, and widens integers.
+
+    Integers never become floats: bytes given to a float input have most likely missed their scaling.
+    """
     if spec.dtype is None:
         return array
     floats = array.dtype.kind == "f" and dtypes.is_float(spec.dtype)
@@ -142,7 +145,8 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _pictures_in(folder: Path) -> list[Path]:
-    formats, pictures = Image.registered_extensions(), []
+    formats = Image.registered_extensions()
+    pictures = []
     for path in _visible(folder):
         if path.is_dir():
             pictures += _pictures_in(path)

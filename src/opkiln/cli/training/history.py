@@ -36,14 +36,14 @@ class History:
     """One for each batch."""
     epochs: list[Epoch] = field(default_factory=list)
     starts: list[int] = field(default_factory=lambda: [0])
-    """The number of each epoch's first batch, with that of the epoch under way last."""
+    """The number of each epoch's first batch. The last entry is for the epoch that is under way."""
 
     @property
     def per_epoch(self) -> int:
         return len(self.batches.training(0))
 
     def batches_by(self, epoch: int) -> int:
-        """How many the run will have had at the end of that epoch, counted from 1."""
+        """How many batches the run will have had at the end of that epoch. Epochs count from 1."""
         return self.starts[-1] + (epoch - len(self.epochs)) * self.per_epoch
 
     def end_epoch(self, epoch: Epoch) -> None:
@@ -51,13 +51,18 @@ class History:
         self.starts.append(len(self.losses))
 
     def take_over(self, earlier: "History", checkpoint: Path) -> None:
-        """With another number of examples there are other batches, so the epoch under way starts again."""
+        """Continues an earlier run's history, if that run had the same batches.
+
+        The number of examples may change. The batches then differ, so the epoch under way starts again.
+        """
         expected = earlier.batches
         resized = expected.examples != self.batches.examples
         if resized and earlier.origin:
             expected = replace(expected, examples=self.batches.examples, held_out=self.batches.held_out)
+        current = asdict(self.batches)
         for name, was in asdict(expected).items():
-            if was != (now := getattr(self.batches, name)):
+            now = current[name]
+            if was != now:
                 raise InputError(
                     f"{checkpoint} is from a run with {name.replace('_', ' ')} {was}, not {now}: "
                     "resume with the same data and options"
@@ -72,9 +77,13 @@ class History:
 
     @classmethod
     def read(cls, checkpoint: Path) -> "History":
-        """A checkpoint of version 1 relies on the file beside it, which may be some batches ahead."""
+        """The history up to the checkpoint's last batch.
+
+        A checkpoint of version 1 relies on the JSON file beside it, which may be some batches ahead.
+        """
         header = read_header(checkpoint)
-        done, holder = header.progress.batches, checkpoint if header.notes else _beside(checkpoint)
+        done = header.progress.batches
+        holder = checkpoint if header.notes else _beside(checkpoint)
         try:
             stored = header.notes or json.loads(holder.read_bytes())
             origin = DataOrigin(**stored["origin"]) if "origin" in stored else None

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Stopped(Exception):
-    """Ctrl-C, taken between two batches, where the weights and the history agree."""
+    """The user pressed Ctrl-C. It is raised between two batches, where the weights and the history agree."""
 
 
 @dataclass
@@ -54,7 +54,9 @@ class EpochLoop:
         """Goes on from where the trainer is. With a `checkpoint`, saves it after each epoch."""
         for epoch in range(len(self.history.epochs), epochs):
             title = f"Epoch {epoch + 1:>{len(str(epochs))}}/{epochs}"
-            self.history.end_epoch(Epoch(self._learn(epoch, title), *self._validate()))
+            loss = self._learn(epoch, title)
+            validation_loss, accuracy = self._validate()
+            self.history.end_epoch(Epoch(loss, validation_loss, accuracy))
             print_line(f"{title}  {self.history.epochs[-1]}")
             if checkpoint:
                 self.save(checkpoint)
@@ -66,18 +68,23 @@ class EpochLoop:
         self.history.write_beside(checkpoint)
 
     def _learn(self, epoch: int, title: str) -> float:
-        batches, losses = self.history.batches.training(epoch), self.history.losses
+        """Trains on what is left of the epoch, and returns the mean loss of all of it."""
+        batches = self.history.batches.training(epoch)
+        losses = self.history.losses
         first = self.history.starts[epoch]
-        with self._going_through(batches, title, len(losses) - first) as remaining:
+        with self._with_progress(batches, title, len(losses) - first) as remaining:
             for rows in remaining:
                 losses.append(self.trainer.step(self.data.feeds(rows), self.data.targets[rows]))
         return _mean(losses[first:], batches)
 
     def _validate(self) -> tuple[float | None, float | None]:
-        if not (batches := self.history.batches.validation()):
+        """The loss and the accuracy on the examples that are held out, where there are such figures."""
+        batches = self.history.batches.validation()
+        if not batches:
             return None, None
-        losses, right, counted = [], 0, 0
-        with self._going_through(batches, "Validating") as remaining:
+        losses = []
+        right = counted = 0
+        with self._with_progress(batches, "Validating") as remaining:
             for rows in remaining:
                 loss, output = self.trainer.evaluate(self.data.feeds(rows), self.data.targets[rows])
                 if loss is None or not math.isfinite(loss):
@@ -88,13 +95,16 @@ class EpochLoop:
                 losses.append(loss)
                 if self.classifies:
                     found = hits(output, self.data.targets[rows])
-                    right, counted = right + int(found.sum()), counted + found.size
-        return _mean(losses, batches), right / counted if counted else None
+                    right += int(found.sum())
+                    counted += found.size
+        accuracy = right / counted if counted else None
+        return _mean(losses, batches), accuracy
 
     @contextmanager
-    def _going_through(
+    def _with_progress(
         self, batches: list[np.ndarray], title: str, done: int = 0
     ) -> Iterator[Iterator[np.ndarray]]:
+        """The batches after the first `done`, with a progress bar. Raises `Stopped` after a Ctrl-C."""
         columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         bar = Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False)
         task = bar.add_task("", total=len(batches), completed=done)

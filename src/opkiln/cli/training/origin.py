@@ -1,4 +1,4 @@
-"""What a run learns from, in short: enough to tell more of the same data from other data on resuming."""
+"""A short record of a run's training data. On `--resume`, it tells data that has grown from other data."""
 
 import zlib
 from dataclasses import dataclass
@@ -31,11 +31,11 @@ class DataOrigin:
             list(data.classes),
             dict(data.preparation),
             zlib.crc32(data.checksums.astype("<u4").tobytes()),
-            np.unique(data.checksums)[:_SAMPLE_SIZE].tolist(),  # the lowest are as good as a random choice
+            np.unique(data.checksums)[:_SAMPLE_SIZE].tolist(),  # the lowest checksums are a random sample
         )
 
     def require_continued_by(self, data: TrainingData, checkpoint: Path) -> None:
-        """Classes may be added at the end, since all others then keep their numbers."""
+        """Refuses other data. Classes may be added at the end, since the rest then keep their numbers."""
         for number, name in enumerate(self.classes):
             if name not in data.classes[number : number + 1]:
                 raise InputError(
@@ -43,7 +43,8 @@ class DataOrigin:
                     f"but in the data that is {format_names(data.classes[number : number + 1])}"
                 )
         for flag, was in self.preparation.items():
-            if (now := data.preparation.get(flag)) != was:
+            now = data.preparation.get(flag)
+            if now != was:
                 raise InputError(f"{checkpoint} is from a run with {flag} {was}, not {now}")
         if np.isin(self.sample, data.checksums).mean() < _LEAST_KEPT:
             raise InputError(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 import numpy as np
@@ -23,60 +24,83 @@ def sparkline(losses: Sequence[float], encoding: str) -> str:
     return "".join(blocks[round(level)] for level in levels)
 
 
+class _Curve(NamedTuple):
+    name: str
+    colour: str
+    points: list[tuple[float, float]]
+    """Pairs of an epoch, which may be a fraction, and a loss."""
+    line_width: int = 2
+    dot_radius: int = 3
+    """Of the dot that marks the last point."""
+
+
 def loss_plot(history: History, title: str) -> str:
-    places = np.interp(np.arange(len(history.losses)) + 1, history.starts, range(len(history.starts)))
-    batches = zip(_thinned(places, MAX_POINTS), _thinned(history.losses, MAX_POINTS), strict=True)
-    epochs = list(enumerate(history.epochs, 1))
-    validated = [(at, epoch.validation_loss) for at, epoch in epochs if epoch.validation_loss is not None]
-    curves = [
-        ("each batch", PALE, list(batches)),
-        ("training", BLUE, [(at, epoch.loss) for at, epoch in epochs]),
-        *([("validation", ORANGE, validated)] if validated else []),
-    ]
-    values = [value for _, _, points in curves for _, value in points]
-    levels = _ticks(min(0, *values), max(values))
+    curves = _curves(history)
+    epochs = len(history.epochs)
+    losses = [loss for curve in curves for _, loss in curve.points]
+    levels = _ticks(min(0, *losses), max(losses))
 
     def x(epoch: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * epoch / len(epochs), 1)
+        return round(LEFT + (RIGHT - LEFT) * epoch / epochs, 1)
 
     def y(loss: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (loss - levels[0]) / (levels[-1] - levels[0]), 1)
 
-    parts = [
+    elements = [
         f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
         f'<text x="{LEFT}" y="26" font-size="16" font-weight="bold">{escape(title)}</text>',
         _text(LEFT, 48, f"Last epoch: {history.epochs[-1]}".replace("  ", ", "), "start"),
         _text(LEFT, BOTTOM + 40, "Epoch", "start"),
     ]
     for level in levels:
-        parts += [
-            _line([(LEFT, y(level)), (RIGHT, y(level))], GRID, 1),
-            _text(LEFT - 8, y(level) + 4, f"{level:g}", "end"),
-        ]
-    marks = [at for at in _ticks(0, max(len(epochs), 5)) if at <= len(epochs)]
-    parts += [_text(x(at), BOTTOM + 20, f"{at:g}", "middle") for at in marks]
-    for index, (name, colour, points) in enumerate(curves):
-        placed, key = [(x(at), y(loss)) for at, loss in points], RIGHT - 100 * (len(curves) - index)
-        parts += [
-            _line(placed, colour, 2 if index else 1),
-            f'<circle cx="{placed[-1][0]}" cy="{placed[-1][1]}" r="{3 if index else 1}" fill="{colour}"/>',
-            _line([(key + 12, BOTTOM + 36), (key + 32, BOTTOM + 36)], colour, 2),
-            _text(key + 38, BOTTOM + 40, name, "start"),
+        elements.append(_line([(LEFT, y(level)), (RIGHT, y(level))], GRID, 1))
+        elements.append(_text(LEFT - 8, y(level) + 4, f"{level:g}", "end"))
+    for epoch in _ticks(0, max(epochs, 5)):  # a shorter range would get ticks between the epochs
+        if epoch <= epochs:
+            elements.append(_text(x(epoch), BOTTOM + 20, f"{epoch:g}", "middle"))
+    for index, curve in enumerate(curves):
+        points = [(x(epoch), y(loss)) for epoch, loss in curve.points]
+        last_x, last_y = points[-1]
+        legend_x = RIGHT - 100 * (len(curves) - index)
+        elements += [
+            _line(points, curve.colour, curve.line_width),
+            f'<circle cx="{last_x}" cy="{last_y}" r="{curve.dot_radius}" fill="{curve.colour}"/>',
+            _line([(legend_x + 12, BOTTOM + 36), (legend_x + 32, BOTTOM + 36)], curve.colour, 2),
+            _text(legend_x + 38, BOTTOM + 40, curve.name, "start"),
         ]
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
         f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="12" fill="{INK}">'
     )
-    return "\n".join([opening, *parts, "</svg>\n"])
+    return "\n".join([opening, *elements, "</svg>\n"])
+
+
+def _curves(history: History) -> list[_Curve]:
+    batch_numbers = np.arange(1, len(history.losses) + 1)
+    epoch_of_batch = np.interp(batch_numbers, history.starts, range(len(history.starts)))
+    batches = zip(_thinned(epoch_of_batch, MAX_POINTS), _thinned(history.losses, MAX_POINTS), strict=True)
+    training: list[tuple[float, float]] = []
+    validation: list[tuple[float, float]] = []
+    for number, epoch in enumerate(history.epochs, 1):
+        training.append((number, epoch.loss))
+        if epoch.validation_loss is not None:
+            validation.append((number, epoch.validation_loss))
+    curves = [
+        _Curve("each batch", PALE, list(batches), line_width=1, dot_radius=1),
+        _Curve("training", BLUE, training),
+    ]
+    if validation:
+        curves.append(_Curve("validation", ORANGE, validation))
+    return curves
 
 
 def _thinned(values: Sequence[float] | np.ndarray, count: int) -> np.ndarray:
-    """At most `count` means of neighbours."""
+    """Averages neighbouring values, so that at most `count` remain."""
     return np.array([part.mean() for part in np.array_split(np.asarray(values), min(count, len(values)))])
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that take in both ends, in about six steps."""
+    """Round numbers that cover the range from `low` to `high` in about six steps."""
     rough = (high - low or 1) / 6
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

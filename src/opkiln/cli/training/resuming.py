@@ -1,4 +1,4 @@
-"""`--resume`: what would give a wrong model is refused, and any other change is told."""
+"""`--resume`: what would give a wrong model is refused, and any other change is reported."""
 
 import warnings
 from pathlib import Path
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def resume_history(history: History, data: TrainingData, checkpoint: Path, epochs: int) -> History:
-    """Puts the earlier run's losses into `history`, and returns that run's own."""
+    """Puts the earlier run's losses into `history`, and returns the earlier run's own history."""
     earlier = History.read(checkpoint)
     if earlier.origin:
         earlier.origin.require_continued_by(data, checkpoint)
@@ -40,5 +40,6 @@ def tell_changes(earlier: History, history: History, checkpoint: Path) -> None:
             f"then and {history.batches.examples:,} now: some that are held out may have been trained on"
         )
     for flag, was in earlier.rate_flags.items():
-        if (now := history.rate_flags.get(flag)) != was:
+        now = history.rate_flags.get(flag)
+        if now != was:
             print_line(f"Going on with {flag} {now} in place of {was}")

@@ -1,4 +1,4 @@
-"""Finds where in a model two back ends part, and cuts that place out."""
+"""Finds where in a model two back ends diverge, and cuts those nodes out as a test."""
 
 from pathlib import Path
 

@@ -49,7 +49,8 @@ class Limits:
             return Gap(_relative_error(actual, expected), tolerance.relative)
         if _alike(actual, expected) and expected.dtype.kind in "iu":
             high, low = np.maximum(actual, expected), np.minimum(actual, expected)
-            distance = np.subtract(high.astype(np.uint64), low.astype(np.uint64))  # exact: it wraps back
+            # Negative values wrap around in uint64, and so does the subtraction, so the distance is exact.
+            distance = np.subtract(high.astype(np.uint64), low.astype(np.uint64))
             return Gap(float(distance.max(initial=0)), tolerance.steps.get(expected.dtype.name, 0))
         return Gap(math.inf if difference(actual, expected, tolerance) else 0, 0)
 
@@ -58,12 +59,17 @@ def _holds_floats(value: Any) -> bool:
     return isinstance(value, np.ndarray) and dtypes.is_float(value.dtype)
 
 
-def _alike(*values: Any) -> bool:
-    return all(isinstance(x, np.ndarray) for x in values) and len({(x.dtype, x.shape) for x in values}) == 1
+def _alike(actual: Any, expected: Any) -> bool:
+    if not isinstance(actual, np.ndarray) or not isinstance(expected, np.ndarray):
+        return False
+    return actual.dtype == expected.dtype and actual.shape == expected.shape
 
 
 def _typical_size(array: np.ndarray) -> float:
-    """A sum that cancels keeps the rounding of its terms, so small elements are judged against this."""
+    """The median magnitude. Small elements are judged against it, not against themselves.
+
+    A small element may be a sum whose terms cancel, and it then carries their rounding errors.
+    """
     sizes = np.abs(array.astype(np.float64))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return max(float(np.median(sizes)) if sizes.size else 0, LEAST_SCALE)
@@ -74,4 +80,5 @@ def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
         errors = np.abs(got - wanted) / (np.abs(wanted) + _typical_size(expected))
     same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
-    return float(np.where(same, 0, np.where(np.isnan(errors), np.inf, errors)).max(initial=0))
+    errors = np.where(np.isnan(errors), np.inf, errors)
+    return float(np.where(same, 0, errors).max(initial=0))

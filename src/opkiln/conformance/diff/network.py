@@ -23,12 +23,12 @@ class NetworkNode:
 
 @dataclass(frozen=True)
 class Submodel:
-    """Some of a network's nodes as a model of their own, with a call of it."""
+    """Some of a network's nodes as a model of their own, with its feeds."""
 
     model: bytes
     feeds: dict[str, Any]
     outputs: dict[str, str]
-    """From the network's names to this model's."""
+    """Each output's name in this model, by its name in the network."""
     is_tflite: bool = False
 
 
@@ -47,7 +47,7 @@ class Network(ABC):
     ) -> Submodel: ...
 
     def cut(self, nodes: Sequence[NetworkNode], outputs: list[str], values: Values) -> Submodel:
-        """`nodes`, fed from `values`. Nodes that only prepare their weights come along."""
+        """Cuts `nodes` out, fed from `values`. The nodes that prepare their weights are included."""
         kept = set(nodes)
         read = {name for node in nodes for name in node.inputs}
         for node in reversed(self._constant_nodes(values)):
@@ -64,7 +64,7 @@ class Network(ABC):
         return [name for node in nodes for name in node.outputs if name in self._used]
 
     def exits(self, nodes: Sequence[NetworkNode]) -> list[str]:
-        """The outputs of `nodes` that the rest of the model uses. Asking for no more leaves fusions on."""
+        """The outputs of `nodes` that the rest of the model uses. Exposing only these keeps fusions on."""
         inside = set(nodes)
         wanted = {name for node in self.nodes if node not in inside for name in node.inputs}
         return [name for name in self.results(nodes) if name in wanted or name in self.outputs]
@@ -74,6 +74,7 @@ class Network(ABC):
         return {*self.outputs, *(name for node in self.nodes for name in node.inputs)}
 
     def _constant_nodes(self, values: Values) -> list[NetworkNode]:
+        """The nodes that do not depend on the model's inputs."""
         varying = set(values).difference(*(node.outputs for node in self.nodes))
         constant = []
         for node in self.nodes:

@@ -1,4 +1,13 @@
-"""Finds the nodes at which two back ends part."""
+"""Finds the nodes at which two back ends diverge.
+
+One side is *trusted*, and the other is the *suspect*.
+
+1. Both run the model with every tensor *exposed* as an output, which shows where their values drift apart.
+2. Each node whose output differs is run alone on the trusted side, with the suspect's inputs. If it still
+   differs, it is at fault. Otherwise it only inherited its error.
+3. Exposing a tensor turns off the fusions across it, and so hides their faults. Those are found by bisection,
+   on submodels that expose only what the rest of the model uses.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -31,11 +40,11 @@ class Findings:
     trusted: str
     suspect: str
     outputs: dict[str, Gap] = field(default_factory=dict)
-    """Of the untouched model."""
+    """The gap at each output of the untouched model."""
     tensors: dict[str, Gap] = field(default_factory=dict)
-    """With every tensor exposed."""
+    """The gap at each tensor, when all are exposed."""
     alone: dict[str, Gap] = field(default_factory=dict)
-    """Of the tensors that part there, when their nodes get identical inputs."""
+    """For the tensors that differ there, the gap that is left when their nodes get identical inputs."""
     fault: Fault | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -59,31 +68,35 @@ def compare(network: Network, feeds: Values, first: Side, second: Side, limits: 
 
 class _Search:
     def __init__(self, network: Network, feeds: Values, trusted: Side, suspect: Side, limits: Limits) -> None:
-        self.network, self.trusted, self.suspect, self.limits = network, trusted, suspect, limits
+        self.network = network
+        self.trusted = trusted
+        self.suspect = suspect
+        self.limits = limits
         self.whole = network.whole(feeds)
         self.values = dict(feeds)
-        """What cuts are fed: the suspect's own tensors if it gives them, since those bring its fault out."""
+        """What submodels are fed: the suspect's own tensors if it gives any, since those show its fault."""
         self.found = Findings(trusted.name, suspect.name)
 
     def run(self, expected: dict[str, Any]) -> Findings:
         found, nodes = self.found, self.network.nodes
-        self._trace()
+        self._expose_every_tensor()
         try:
             actual = self.suspect.run(self.whole)
         except RunFailed as failure:
             whole = Fault(nodes, f"{self.suspect.name} {failure}", self.whole, expected)
-            found.fault = _shrink(whole, self._failure)
+            found.fault = _shrink(whole, self._failure_to_run)
             return found
         found.outputs = self._gaps(actual, expected)
         if culprit := self._first_faulty_node():
-            before = nodes[: culprit.number]
-            hidden = self._hidden_fault(before)
+            hidden = self._hidden_fault(nodes[: culprit.number])  # a fusion may go wrong even earlier
             found.fault = _shrink(hidden, self._hidden_fault) if hidden else self._isolate(culprit)
-        if not found.fault and (names := self._beyond_drift(found.outputs)):
-            found.fault = _shrink(self._wrong(nodes, self.whole, actual, expected, names), self._hidden_fault)
+        unexplained = self._beyond_drift(found.outputs)
+        if unexplained and not found.fault:
+            whole = self._wrong_value(nodes, self.whole, actual, expected, unexplained)
+            found.fault = _shrink(whole, self._hidden_fault)
         return found
 
-    def _trace(self) -> None:
+    def _expose_every_tensor(self) -> None:
         network = self.network
         submodel = network.cut(network.nodes, network.results(network.nodes), self.values)
         traces = []
@@ -120,25 +133,30 @@ class _Search:
         """The node alone if that shows its fault, and otherwise with as few others as it takes."""
         network = self.network
 
+        def wrong_outputs(gaps: dict[str, Gap]) -> list[str]:
+            return [name for name in culprit.outputs if name in gaps and gaps[name].over_limit]
+
         def test(nodes: list[NetworkNode], exposed: bool = False) -> Fault | None:
             if culprit not in nodes:
                 return None
             outputs = network.results(nodes) if exposed else network.exits(nodes)
-            return self._parting(
-                nodes, outputs, lambda gaps: [x for x in culprit.outputs if x in gaps and gaps[x].over_limit]
-            )
+            return self._divergence(nodes, outputs, wrong_outputs)
 
         if fault := test([culprit]):
             return fault
         if fault := test(network.nodes[: culprit.number + 1]):
             return _shrink(fault, test)
         fault = test(network.nodes, exposed=True)
-        return fault and _shrink(fault, lambda nodes: test(nodes, exposed=True))
+        if fault is None:
+            return None
+        return _shrink(fault, lambda nodes: test(nodes, exposed=True))
 
     def _hidden_fault(self, nodes: list[NetworkNode]) -> Fault | None:
-        return self._parting(nodes, self.network.exits(nodes), self._beyond_drift)
+        """A fault that shows only while the tensors between these nodes are not exposed."""
+        return self._divergence(nodes, self.network.exits(nodes), self._beyond_drift)
 
     def _beyond_drift(self, gaps: dict[str, Gap]) -> list[str]:
+        """The tensors whose error is much larger than it was with every tensor exposed."""
         drift = self.found.tensors
         return [
             name
@@ -146,18 +164,20 @@ class _Search:
             if gap.over_limit and (name not in drift or gap.error > DRIFT_MARGIN * drift[name].error)
         ]
 
-    def _parting(
+    def _divergence(
         self, nodes: list[NetworkNode], outputs: list[str], choose: Callable[[dict[str, Gap]], list[str]]
     ) -> Fault | None:
+        """Runs the nodes on both sides. There is a fault if `choose` picks any of the outputs' gaps."""
         if outputs:
             submodel = self.network.cut(nodes, outputs, self.values)
             with suppress(RunFailed):  # then this cut shows nothing about a wrong value
                 expected, actual = self.trusted.run(submodel), self.suspect.run(submodel)
                 if names := choose(self._gaps(actual, expected)):
-                    return self._wrong(nodes, submodel, actual, expected, names)
+                    return self._wrong_value(nodes, submodel, actual, expected, names)
         return None
 
-    def _failure(self, nodes: list[NetworkNode]) -> Fault | None:
+    def _failure_to_run(self, nodes: list[NetworkNode]) -> Fault | None:
+        """There is a fault if the trusted side can run these nodes, and the suspect cannot."""
         if outputs := self.network.exits(nodes):
             submodel = self.network.cut(nodes, outputs, self.values)
             try:
@@ -169,7 +189,7 @@ class _Search:
                     )
         return None
 
-    def _wrong(
+    def _wrong_value(
         self, nodes: list[NetworkNode], submodel: Submodel, actual: Values, expected: Values, names: list[str]
     ) -> Fault:
         name = names[0]
@@ -181,7 +201,7 @@ class _Search:
 
 
 def _shrink(fault: Fault, test: Callable[[list[NetworkNode]], Fault | None]) -> Fault:
-    """Bisects for the last node, then for the first, then drops those between that play no part."""
+    """The fault on as few nodes as still show it. `test` gives the fault of some nodes, if they have one."""
 
     def shows(nodes: list[NetworkNode]) -> bool:
         nonlocal fault
@@ -189,6 +209,8 @@ def _shrink(fault: Fault, test: Callable[[list[NetworkNode]], Fault | None]) -> 
         fault = smaller or fault
         return smaller is not None
 
+    # `shows` keeps the smallest fault so far, so the positions that these bisections return are not needed.
+    # The first finds the shortest prefix of the nodes, and the second the shortest suffix of that.
     nodes = fault.nodes
     bisect_left(range(1, len(nodes)), True, key=lambda count: shows(nodes[:count]))
     nodes = fault.nodes

@@ -35,7 +35,7 @@ class TfliteNetwork(Network):
         return Submodel(self._bytes, dict(feeds), {name: name for name in self.outputs}, is_tflite=True)
 
     def results(self, nodes: Sequence[NetworkNode]) -> list[str]:
-        # LiteRT unpacks weights out of sight, and gives uninitialised memory for those that are asked for.
+        # LiteRT unpacks weights into memory of its own. As outputs, they would be uninitialised.
         return [x for x in super().results(nodes) if x not in self._weights or x in self.outputs]
 
     @cached_property
@@ -51,7 +51,8 @@ class TfliteNetwork(Network):
     def _write(
         self, nodes: Sequence[NetworkNode], inputs: list[str], outputs: list[str], values: Values
     ) -> Submodel:
-        sources, results = (tuple(self._indices[name] for name in names) for names in (inputs, outputs))
+        sources = tuple(self._indices[name] for name in inputs)
+        results = tuple(self._indices[name] for name in outputs)
         model = tflite.Model.GetRootAs(self._bytes)
         subgraph = model.Subgraphs(0)._tab
         data = bytearray(self._bytes)
@@ -59,7 +60,7 @@ class TfliteNetwork(Network):
         _append_vector(data, subgraph, OUTPUTS, results)
         _keep_tables(data, subgraph, OPERATORS, [node.number for node in nodes])
         _keep_tables(data, model._tab, SIGNATURES, [])
-        # Which of two namesakes keeps its name depends on the inputs and outputs.
+        # If two tensors share a name, the inputs and outputs decide which of them keeps it.
         names = replace(self._graph, inputs=sources, outputs=results).names
         return Submodel(
             bytes(data),
@@ -82,8 +83,9 @@ def _append_vector(data: bytearray, table: Any, field: int, numbers: Sequence[in
 
 
 def _keep_tables(data: bytearray, table: Any, field: int, kept: Sequence[int]) -> None:
+    """Shortens a vector of tables, in place, to those with the numbers in `kept`."""
     if offset := table.Offset(field):
         start = table.Vector(offset)
         targets = [table.Indirect(start + WORD * number) for number in kept]
-        offsets = [target - (start + WORD * slot) for slot, target in enumerate(targets)]
+        offsets = [target - (start + WORD * index) for index, target in enumerate(targets)]
         struct.pack_into(f"<{1 + len(kept)}I", data, start - WORD, len(kept), *offsets)

@@ -20,19 +20,22 @@ SUITES: dict[str, Callable[[], list[Case]]] = {BUILTIN: suite.cases, NODE_TESTS:
 def read_cases(sources: Iterable[str | Path], with_variants: bool | None = None) -> list[Case]:
     """The cases of these paths and suites, each under a name of its own.
 
-    A name starts with the case's place below its source. Where two sources share one, the source comes first.
-    Unless `with_variants` says otherwise, only the built-in suite comes with its variants.
+    A name starts with the case's path below its source. If two sources give the same name, each puts its
+    own path in front. Unless `with_variants` says otherwise, only the built-in suite comes with variants.
     """
     found = {source: _read_source(source) for source in dict.fromkeys(map(str, sources))}
     for source, cases in found.items():
         if with_variants or (with_variants is None and source == BUILTIN):
             found[source] = variants.expand(cases)
     uses = Counter(case.name for cases in found.values() for case in cases)
-    return [
-        case if uses[case.name] == 1 else replace(case, name=f"{Path(source).as_posix()}/{case.name}")
-        for source, cases in found.items()
-        for case in cases
-    ]
+    named = []
+    for source, cases in found.items():
+        for case in cases:
+            if uses[case.name] == 1:
+                named.append(case)
+            else:
+                named.append(replace(case, name=f"{Path(source).as_posix()}/{case.name}"))
+    return named
 
 
 def _read_source(source: str) -> list[Case]:
@@ -50,11 +53,10 @@ def _read_source(source: str) -> list[Case]:
 
 
 def _search(path: Path, root: Path, visited: set[Path]) -> Iterator[Case]:
-    for kind in FORMATS:
-        if kind.recognises(path):
-            yield from kind.read(
-                path, path.resolve().name if path == root else path.relative_to(root).as_posix()
-            )
+    for file_format in FORMATS:
+        if file_format.recognises(path):
+            name = path.resolve().name if path == root else path.relative_to(root).as_posix()
+            yield from file_format.read(path, name)
             return
     if path.is_dir() and path.resolve() not in visited:  # links can form a loop
         visited.add(path.resolve())

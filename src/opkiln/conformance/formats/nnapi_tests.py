@@ -34,12 +34,10 @@ def _case(line: bytes) -> Case:
     main, must_fail = test["main"], test["expect_failure"]
     operands = main["operands"]
     feeds = {operand_name(index): operand_data(operands[index]) for index in main["inputs"]}
-    expected: dict[str, Any] = {
-        operand_name(index): ANYTHING
-        if must_fail or operands[index]["ignored"]
-        else operand_data(operands[index])
-        for index in main["outputs"]
-    }
+    expected: dict[str, Any] = {}
+    for index in main["outputs"]:
+        is_compared = not must_fail and not operands[index]["ignored"]
+        expected[operand_name(index)] = operand_data(operands[index]) if is_compared else ANYTHING
     if distance := test["multinomial_tolerance"]:
         logits = operand_data(operands[main["operations"][-1]["inputs"][0]])
         (index,) = main["outputs"]
@@ -48,7 +46,7 @@ def _case(line: bytes) -> Case:
 
 
 def _tolerance(test: dict[str, Any]) -> Tolerance:
-    """Upstream's, except that int32 results, which are mostly indices and hashes, must be exact."""
+    """Android's own rule, except that int32 results, which are mostly indices and hashes, must be exact."""
     types = {
         operand["type"] for graph in (test["main"], *test["referenced"]) for operand in graph["operands"]
     }

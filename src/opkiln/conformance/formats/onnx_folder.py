@@ -50,9 +50,8 @@ def _tolerance(path: Path) -> Tolerance:
         return onnx_tolerance()
     text = read_text(path)
     with reading(path):
-        return onnx_tolerance(
-            **{key: value for key, value in json.loads(text).items() if key in ("rtol", "atol")}
-        )
+        settings = {key: value for key, value in json.loads(text).items() if key in ("rtol", "atol")}
+        return onnx_tolerance(**settings)
 
 
 def _data_set(folder: Path, graph: onnx.GraphProto) -> DataSet:
@@ -73,7 +72,8 @@ def _values(folder: Path, role: str, declared: Sequence[onnx.ValueInfoProto]) ->
             if number >= len(declared):
                 raise InputError(f"the model has no {role} number {number}")
             name, value = _read_value(path, declared[number].type)
-        by_number[declared[number].name] = by_name[name] = value
+        by_number[declared[number].name] = value
+        by_name[name] = value
     named = len(by_name) == len(by_number) and by_name.keys() <= {value.name for value in declared}
     return by_name if named else by_number
 

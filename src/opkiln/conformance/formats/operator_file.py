@@ -33,15 +33,14 @@ def recognises(path: Path) -> bool:
 def read(path: Path, name: str) -> list[Case]:
     """Cases are named `file/test/case`."""
     tests = read_jsonc(path)
+    file_name = name.removesuffix(path.suffix)
     cases = []
     with reading(path):
         for test_place, test_name, test in _named(tests, "test"):
             with reading(test_place):
                 for case_place, case_name, case in _named(test["cases"], "case"):
                     with reading(case_place):
-                        cases.append(
-                            _case(f"{name.removesuffix(path.suffix)}/{test_name}/{case_name}", test, case)
-                        )
+                        cases.append(_case(f"{file_name}/{test_name}/{case_name}", test, case))
     return cases
 
 
@@ -107,7 +106,9 @@ def _model(
     test: Json, inputs: dict[str, np.ndarray | None], outputs: dict[str, np.ndarray | None]
 ) -> onnx.ModelProto:
     opset = {"domain": "", "version": DEFAULT_OPSET} | test.get("opset", {})
-    node = helper.make_node(test["operator"], _slots(inputs), _slots(outputs), domain=opset["domain"])
+    node = helper.make_node(
+        test["operator"], _node_arguments(inputs), _node_arguments(outputs), domain=opset["domain"]
+    )
     node.attribute.extend(map(_attribute, test.get("attributes", ())))
     shapes = test.get("inputShapeDefinitions", "none")
     declared_inputs = [
@@ -125,7 +126,8 @@ def _model(
     )
 
 
-def _slots(tensors: dict[str, np.ndarray | None]) -> list[str]:
+def _node_arguments(tensors: dict[str, np.ndarray | None]) -> list[str]:
+    """ONNX marks an omitted input or output with an empty name."""
     return ["" if array is None else name for name, array in tensors.items()]
 
 
@@ -153,6 +155,5 @@ def _attribute(item: Json) -> onnx.AttributeProto:
         if convert is None:
             raise InputError(f"there is no attribute type {kind!r}")
         value = list(map(convert, item["data"])) if kind.endswith("s") else convert(item["data"])
-        return helper.make_attribute(
-            item["name"], value, attr_type=getattr(onnx.AttributeProto, kind.upper())
-        )
+        attribute_type = onnx.AttributeProto.AttributeType.Value(kind.upper())
+        return helper.make_attribute(item["name"], value, attr_type=attribute_type)

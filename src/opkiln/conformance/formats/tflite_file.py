@@ -40,7 +40,8 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 def _ask_litert(case: Case) -> Case:
     assert isinstance(case.model, Path)
-    model, generator = frontends.load(case.model), np.random.default_rng(SEED)
+    model = frontends.load(case.model)
+    generator = np.random.default_rng(SEED)
     feeds = {
         arg.name: _seeded(arg.dtype, arg.shape, generator) for arg in model.inputs if arg.dtype is not None
     }
@@ -70,4 +71,5 @@ def _tolerance(data: DataSet) -> Tolerance:
         for array in map(np.asarray, data.expected.values())
         if dtypes.is_float(array.dtype)
     ]
-    return Tolerance(FLOAT_SHARE * min(filter(None, peaks), default=0), FLOAT_SHARE, steps=QUANTIZED_STEPS)
+    least_peak = min((peak for peak in peaks if peak > 0), default=0)
+    return Tolerance(FLOAT_SHARE * least_peak, FLOAT_SHARE, steps=QUANTIZED_STEPS)

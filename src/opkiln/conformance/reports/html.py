@@ -9,12 +9,12 @@ from opkiln.conformance.reports.subjects import subject_of
 from opkiln.conformance.reports.text import count_statuses, printable
 from opkiln.files import write_whole
 
-Command = Callable[[str, str], str]
+RerunCommand = Callable[[str, str], str]
 """Takes the names of a back end and a case, and gives the command line that runs that case alone."""
 
 
 def write_html(
-    path: Path, runs: Mapping[str, Sequence[Result]], cases: Iterable[Case], command: Command
+    path: Path, runs: Mapping[str, Sequence[Result]], cases: Iterable[Case], command: RerunCommand
 ) -> None:
     """`runs` has each back end's results under its name."""
     import jinja2  # only this report needs it
@@ -42,7 +42,7 @@ def _case_entry(case: Case) -> dict[str, Any]:
     }
 
 
-def _result_entry(result: Result, backend: str, command: Command) -> dict[str, Any]:
+def _result_entry(result: Result, backend: str, command: RerunCommand) -> dict[str, Any]:
     entry: dict[str, Any] = {"backend": printable(backend), "status": result.status}
     if result.reason:
         entry["reason"] = printable(result.reason)

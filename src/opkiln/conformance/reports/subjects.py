@@ -40,9 +40,9 @@ def _nnapi_subject(recipe: NnapiRecipe) -> Subject:
 
 
 def _subject(operators: Iterable[object], types: list[str]) -> Subject:
-    """Constants and conditions only serve the other operators and types, so they count when alone."""
+    """Constants and booleans mostly serve other operators and types, so they count only when alone."""
     names = set(map(str, operators))
-    return Subject(
-        sorted(names - {"Constant"} or names) or ["(unknown)"],
-        min(types, key=lambda name: name in FLAG_TYPES, default="other"),
-    )
+    if names != {"Constant"}:
+        names.discard("Constant")
+    data_types = [name for name in types if name not in FLAG_TYPES] or types
+    return Subject(sorted(names) or ["(unknown)"], data_types[0] if data_types else "other")

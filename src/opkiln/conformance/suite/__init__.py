@@ -1,6 +1,7 @@
 """The built-in suite: single-operator ONNX cases, with answers worked out in plain NumPy or Python.
 
-Each module here that has a `forms()` is a family, and is found without being listed:
+A `Form` is one use of one operator, with its answer. Each module here that has a function `forms()` is a
+*family* of them, and is found without being listed:
 
     from opkiln.conformance.suite.forms import Form, label, sample, stored
 
@@ -9,9 +10,9 @@ Each module here that has a `forms()` is a family, and is found without being li
         yield Form("Softmax", label("axis", -1), [x], softmax(x), {"axis": -1}, opset=13)
         yield Form("Gather", "beyond_the_end", [x, stored([2])], x[:1], must_fail=True)
 
-These become the cases `Softmax.axis_m1` and `Gather.beyond_the_end`. An expected value has the very type and
-shape of the output, and never comes from opkiln or `onnx.reference`. What a `Form` cannot state, a family
-may yield as a `Case`.
+These become the cases `Softmax.axis_m1` and `Gather.beyond_the_end`. An expected value has exactly the type
+and shape of the output, and never comes from opkiln or `onnx.reference`. For what a `Form` cannot state,
+such as several calls of one model, a family may yield a `Case`.
 """
 
 import importlib
@@ -23,9 +24,11 @@ from opkiln.conformance.cases import Case
 
 
 def cases() -> list[Case]:
-    modules = [
-        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    ]
-    families = [module.forms for module in modules if callable(getattr(module, "forms", None))]
-    with np.errstate(all="ignore"):  # NaN and infinities are among the answers
-        return [form if isinstance(form, Case) else form.case() for forms in families for form in forms()]
+    found = []
+    for module_info in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{module_info.name}")
+        if not hasattr(module, "forms"):  # a module of helpers
+            continue
+        with np.errstate(all="ignore"):  # NaN and infinities are among the answers
+            found += [form if isinstance(form, Case) else form.case() for form in module.forms()]
+    return found

@@ -55,14 +55,14 @@ def _attention() -> Iterator[Form]:
 
 def _rotary() -> Iterator[Form]:
     x, positions = sample([2, 2, 3, 8]), sample([2, 3], np.int64, 0, 9)
-    for interleaved, turned in product([0, 1], [8, 4]):
-        angles, pairs = sample([10, turned // 2]), np.arange(turned // 2)
-        real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + turned // 2)
+    for interleaved, rotary_dim in product([0, 1], [8, 4]):
+        angles, pairs = sample([10, rotary_dim // 2]), np.arange(rotary_dim // 2)
+        real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + rotary_dim // 2)
         rotated = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles[positions][:, None])
         y = x.copy()
         y[..., real], y[..., imaginary] = rotated.real, rotated.imag
-        name = label("interleaved", interleaved, "dim", turned)
-        attributes = {"interleaved": interleaved, "rotary_embedding_dim": turned}
+        name = label("interleaved", interleaved, "dim", rotary_dim)
+        attributes = {"interleaved": interleaved, "rotary_embedding_dim": rotary_dim}
         tables = [np.cos(angles), np.sin(angles)]
         yield Form("RotaryEmbedding", name, [x, *tables, positions], y, attributes, opset=23)
         inputs = [_packed(x), *(table[positions] for table in tables)]

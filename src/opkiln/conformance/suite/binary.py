@@ -25,7 +25,7 @@ class BinaryFunction:
     operator: str
     formula: Callable[[np.ndarray, np.ndarray], np.ndarray]
     types: tuple[str, ...] = NUMBERS
-    """The first goes through every way to broadcast."""
+    """The first is tried with every kind of broadcast, and the others with one."""
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def form(self, name: str, a: np.ndarray, b: np.ndarray) -> Form:
@@ -88,7 +88,8 @@ def _broadcasts(function: BinaryFunction) -> Iterator[Form]:
     for name, dtype in ways:
         yield function.form(label(name, dtype), *function.operands(BROADCASTS[name], dtype))
     a, b = function.operands(([2, 3], [2]), usual)
-    name, like = label(*function.attributes.items(), "shapes_clash"), function.formula(a, b[:1])
+    name = label(*function.attributes.items(), "shapes_clash")
+    like = function.formula(a, b[:1])
     yield Form(function.operator, name, [a, b], like, function.attributes, must_fail=True)
 
 
@@ -110,10 +111,11 @@ def _stored_scalars(function: BinaryFunction) -> Iterator[Form]:
         pairs += product((np.arange(-9, 10, dtype=np.int32), LARGE), (1, -1, 4, -4, 7))
     for x, scalar in pairs:
         value = np.array(scalar, x.dtype)
-        for side, a, b in (("second", x, value), ("first", value, x)):
-            if b is value or x is SPECIAL:  # an integer cannot be divided by the 0 in `x`
-                form = function.form(label("stored", scalar, side, x.dtype), a, b)
-                yield replace(form, inputs=[stored(v) if v is value else v for v in (a, b)])
+        form = function.form(label("stored", scalar, "second", x.dtype), x, value)
+        yield replace(form, inputs=[x, stored(value)])
+        if x is SPECIAL:  # the integer arrays hold a 0, by which nothing can be divided
+            form = function.form(label("stored", scalar, "first", x.dtype), value, x)
+            yield replace(form, inputs=[stored(value), x])
 
 
 def _powers() -> Iterator[Form]:

@@ -107,30 +107,31 @@ def _linear() -> Iterator[Form]:
         "SIGMOID": np.tanh(x @ w.T / 2 + 1),
         "RBF": np.exp(-((x[:, None] - w) ** 2).sum(-1) / 2),
     }
-    for kernel, likeness in kernels.items():
+    for kernel, similarity in kernels.items():
         machine: dict[str, Any] = {
             "kernel_type": kernel,
             "kernel_params": [0.5, 1.0, 3.0],
             "support_vectors": w.ravel().tolist(),
         }
         attributes = machine | {"coefficients": bias.tolist(), "rho": [0.25], "n_supports": 3}
-        yield Form("SVMRegressor", kernel.lower(), [x], likeness @ bias[:, None] + 0.25, attributes)
-        # With a vector for each class and these weights, each duel goes to the class that is more alike.
-        duels = likeness[:, [0, 0, 1]] - likeness[:, [1, 2, 2]]
+        yield Form("SVMRegressor", kernel.lower(), [x], similarity @ bias[:, None] + 0.25, attributes)
+        # With one support vector a class and these weights, the nearer class wins each one-versus-one vote.
+        votes = similarity[:, [0, 0, 1]] - similarity[:, [1, 2, 2]]
         machine |= {"coefficients": [1.0, -1.0, -1.0, 1.0, 1.0, -1.0], "rho": [0.0] * 3}
         machine |= {"vectors_per_class": [1, 1, 1], "classlabels_ints": LABELS}
         yield Form(
-            "SVMClassifier", kernel.lower(), [x], (np.take(LABELS, likeness.argmax(1)), duels), machine
+            "SVMClassifier", kernel.lower(), [x], (np.take(LABELS, similarity.argmax(1)), votes), machine
         )
 
 
 def _trees() -> Iterator[Form]:
-    """Trees of one question: how does the feature compare with 1?"""
+    """Trees of a single split, which compares the feature with 1."""
     x = np.array([[0], [1], [2], [np.nan]], np.float32)
     for (number, (mode, compare)), missing in product(enumerate(COMPARISONS.items()), [0, 1]):
         if mode == "NEQ" and not missing:
             continue  # NaN is both missing and unequal, and the standard does not say which comes first
-        yes, name = np.where(np.isnan(x), missing, compare(x, 1)), label(mode.lower(), "missing", missing)
+        name = label(mode.lower(), "missing", missing)
+        yes = np.where(np.isnan(x), missing, compare(x, 1))
         y = np.where(yes, 3, 5).astype(np.float32)
         nodes: dict[str, Any] = {
             "nodes_treeids": [0, 0, 0],

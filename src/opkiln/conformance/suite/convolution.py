@@ -42,7 +42,7 @@ def _conv(name: str, window: SlidingWindow, batch: int, inputs: int, outputs: in
 
 
 def _transposed(name: str, window: SlidingWindow, batch: int, inputs: int, outputs: int, groups: int) -> Form:
-    """Runs the links of a convolution backwards, so `window.size` is the size of the output."""
+    """Runs a convolution's products from output to image, so `window.size` is the size of the output."""
     x, bias = sample([batch, inputs, *window.positions], low=-1, high=1), sample([outputs])
     w = sample([inputs, outputs // groups, *window.kernel], low=-1, high=1)
     dense = ungrouped(w, groups)

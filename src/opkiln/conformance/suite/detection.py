@@ -36,16 +36,13 @@ def _suppression() -> Iterator[Form]:
         for n, c in np.ndindex(2, 3):
             kept: list[int] = []
             for box in np.argsort(-scores[n, c]):
-                if scores[n, c, box] > least and all(
-                    _iou(corners[n, box], corners[n, k]) <= overlap for k in kept
-                ):
+                overlaps = any(_iou(corners[n, box], corners[n, other]) > overlap for other in kept)
+                if scores[n, c, box] > least and not overlaps:
                     kept.append(box)
             rows += [[n, c, box] for box in kept[:most]]
         inputs = [boxes, scores, stored([most]), stored([overlap], np.float32), stored([least], np.float32)]
-        y, attributes = (
-            np.array(rows, np.int64).reshape(-1, 3),
-            {"center_point_box": int(layout == "centres")},
-        )
+        y = np.array(rows, np.int64).reshape(-1, 3)
+        attributes = {"center_point_box": int(layout == "centres")}
         yield Form("NonMaxSuppression", label(layout, most, overlap, least), inputs, y, attributes)
 
 
@@ -79,10 +76,8 @@ def _bin(start: float, end: float, bins: int, index: int, ratio: int) -> list[fl
 def _deformable() -> Iterator[Form]:
     x, w = sample([2, 4, 4, 5], low=-1, high=1), sample([3, 4, 2, 2])
     for groups in 1, 2:
-        offsets, mask = (
-            sample([2, groups, 2, 2, 2, 3, 4], low=-2, high=2),
-            sample([2, groups, 2, 2, 3, 4], low=0, high=1),
-        )
+        offsets = sample([2, groups, 2, 2, 2, 3, 4], low=-2, high=2)
+        mask = sample([2, groups, 2, 2, 3, 4], low=0, high=1)
         y = np.zeros([2, 3, 3, 4], np.float32)
         for n, group, p, q, i, j in np.ndindex(mask.shape):
             channels = np.split(np.arange(4), groups)[group]

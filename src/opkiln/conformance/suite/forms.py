@@ -1,4 +1,4 @@
-"""The words in which a family states its cases: `Form`, `stored`, `sample` and `label`."""
+"""What a family writes its cases with: `Form`, `stored`, `sample` and `label`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,7 +70,7 @@ class Form:
 def sample(
     shape: Sequence[int], dtype: DTypeLike = np.float32, low: float = -4, high: float = 4, seed: int = 0
 ) -> np.ndarray:
-    """Values from `low` to `high` that depend on the arguments alone. Unsigned types start at 0 or above."""
+    """Random values from `low` to `high`, the same on every run. Unsigned types start at 0 or above."""
     generator = np.random.RandomState([seed, *shape])  # unlike Generator, its stream is frozen
     kind = np.dtype(dtype).kind
     if kind == "b":
@@ -82,7 +82,7 @@ def sample(
 
 
 def label(*parts: Any) -> str:
-    """A name without wild characters: `label("axes", [0, -1], np.int8)` is `axes_0_m1_int8`."""
+    """A name that is safe in a filter: `label("axes", [0, -1], np.int8)` is `axes_0_m1_int8`."""
     return "_".join(_word(part) for part in parts)
 
 

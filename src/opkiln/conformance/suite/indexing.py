@@ -76,9 +76,9 @@ def _by_coordinates() -> Iterator[Form]:
     x = sample([3, 3, 3])
     for depth in (1, 2, 3):
         for reduction in COMBINE:
-            indices = ints([[0, 2, -1], [-1, 1, 0], [1, -3, 2] if reduction == "none" else [2, 1, 0]])[
-                :, :depth
-            ]
+            # Without a reduction, no two rows may name the same place.
+            third = [1, -3, 2] if reduction == "none" else [2, 1, 0]
+            indices = ints([[0, 2, -1], [-1, 1, 0], third])[:, :depth]
             updates = sample([3] * (4 - depth), seed=1)
             y = _scattered(x, [tuple(place) for place in indices], updates, reduction)
             name = label("depth", depth, reduction)
@@ -119,5 +119,5 @@ def _along_time() -> Iterator[Form]:
         y = x.copy()
         for row, start in enumerate(starts or [0] * 3):
             y[row, np.arange(start, start + 2) % 4] = update[row]
-        inputs = [x, update, starts and ints(starts)]
+        inputs = [x, update, None if starts is None else ints(starts)]
         yield Form("TensorScatter", label(mode, starts), inputs, y, {"mode": mode}, opset=24)

@@ -27,20 +27,16 @@ def forms() -> Iterator[Form]:
 
 def _conversions() -> Iterator[Form]:
     for dtype in *BYTES, np.uint16, np.int16:
-        x, scale, zero = (
-            np.array([-1e9, -1.25, -0.75, -0.25, 0, 0.25, 0.75, 1.25, 1e9], np.float32),
-            np.float32(0.5),
-            dtype(3),
-        )
+        x = np.array([-1e9, -1.25, -0.75, -0.25, 0, 0.25, 0.75, 1.25, 1e9], np.float32)
+        scale, zero = np.float32(0.5), dtype(3)
         yield Form(
             "QuantizeLinear", label("ties_and_limits", dtype), [x, scale, zero], _quantized(x / scale, zero)
         )
         x, q = sample([2, 4, 3], low=-99, high=99), _codes([2, 4, 3], dtype)
         for axis, block in (0, None), (-1, None), (1, 2), (2, 2):
-            shape = [
-                math.ceil(n / (block or 1)) if i == axis % 3 else n if block else 1
-                for i, n in enumerate(x.shape)
-            ]
+            # The shape of the scales: one for each index along the axis, or one for each block.
+            shape = list(x.shape) if block else [1] * x.ndim
+            shape[axis] = math.ceil(x.shape[axis] / (block or 1))
             scales, zeros = np.exp2(sample(shape, np.int8, -2, 1), dtype=np.float32), sample(shape, dtype)
             step, origin = (
                 part.take(np.arange(x.shape[axis]) // (block or 1), axis) for part in (scales, zeros)

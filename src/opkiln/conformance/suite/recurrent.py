@@ -25,15 +25,14 @@ def forms() -> Iterator[Form]:
 
 
 def _form(operator: str, name: str, direction: str, lengths: list[int], **attributes: Any) -> Form:
-    ways, batch, rows = len(DIRECTIONS[direction]), len(lengths), GATES[operator] * HIDDEN
+    directions, batch, rows = len(DIRECTIONS[direction]), len(lengths), GATES[operator] * HIDDEN
     x = sample([STEPS, batch, FEATURES], low=-1, high=1)
-    shapes = [ways, rows, FEATURES], [ways, rows, HIDDEN], [ways, 2 * rows]
+    shapes = [directions, rows, FEATURES], [directions, rows, HIDDEN], [directions, 2 * rows]
     w, r, bias = (sample(shape, low=-1, high=1) for shape in shapes)
-    first = [
-        sample([ways, batch, HIDDEN], low=-1, high=1, seed=seed) for seed in range(1 + (operator == "LSTM"))
-    ]
+    states = 2 if operator == "LSTM" else 1
+    first = [sample([directions, batch, HIDDEN], low=-1, high=1, seed=seed) for seed in range(states)]
     last = np.array(first)
-    y = np.zeros([STEPS, ways, batch, HIDDEN], np.float32)
+    y = np.zeros([STEPS, directions, batch, HIDDEN], np.float32)
     for (way, order), n in product(enumerate(DIRECTIONS[direction]), range(batch)):
         for t in range(lengths[n])[::order]:
             fed = w[way] @ x[t, n] + bias[way, :rows]
@@ -42,7 +41,8 @@ def _form(operator: str, name: str, direction: str, lengths: list[int], **attrib
     if attributes.get("layout"):
         x, y, last = x.swapaxes(0, 1), y.transpose(2, 0, 1, 3), last.swapaxes(1, 2)
         first = [state.swapaxes(0, 1) for state in first]
-    ragged = np.array(lengths, np.int32) if set(lengths) - {STEPS} else None
+    is_ragged = any(length != STEPS for length in lengths)
+    ragged = np.array(lengths, np.int32) if is_ragged else None
     inputs = [x, stored(w), stored(r), stored(bias), ragged, *first]
     attributes |= {"hidden_size": HIDDEN, "direction": direction}
     return Form(operator, label(direction, name), inputs, (y, *last), attributes)
@@ -70,12 +70,13 @@ def _step(
     if operator == "RNN":
         return [tanh(gates[0])]
     if operator == "LSTM":
-        enter, leave, keep = sigmoid(gates[:3])
-        cell = keep * state[1] + enter * tanh(gates[3])
-        return [leave * np.tanh(cell), cell]
-    keep, reset = sigmoid(gates[:2])
+        input_gate, output_gate, forget_gate = sigmoid(gates[:3])
+        cell = forget_gate * state[1] + input_gate * tanh(gates[3])
+        return [output_gate * np.tanh(cell), cell]
+    update, reset = sigmoid(gates[:2])
     fed, r, bias = fed[-HIDDEN:], r[-HIDDEN:], bias[-HIDDEN:]
-    recalled = (
-        reset * (r @ hidden + bias) if attributes.get("linear_before_reset") else r @ (reset * hidden) + bias
-    )
-    return [(1 - keep) * tanh(fed + recalled) + keep * hidden]
+    if attributes.get("linear_before_reset"):
+        recurrent = reset * (r @ hidden + bias)
+    else:
+        recurrent = r @ (reset * hidden) + bias
+    return [(1 - update) * tanh(fed + recurrent) + update * hidden]

@@ -107,11 +107,10 @@ def _resized(x: np.ndarray, size: list[int], source: str, mode: str, antialias: 
         for i in range(new):
             at = SOURCES[source](i, old, new)
             for pixel in range(-old - 2, 2 * old + 2):
-                share = (
-                    FILTERS[mode](abs(at - pixel) / stretch)
-                    if mode in FILTERS
-                    else pixel == ROUNDINGS[mode](at)
-                )
+                if mode in FILTERS:
+                    share = FILTERS[mode](abs(at - pixel) / stretch)
+                else:
+                    share = float(pixel == ROUNDINGS[mode](at))
                 weights[i, min(max(pixel, 0), old - 1)] += share
         y = np.moveaxis(np.tensordot(weights / weights.sum(1, keepdims=True), y, (1, axis)), 0, axis)
     return y.astype(x.dtype)

@@ -67,11 +67,8 @@ def _ngrams() -> Iterator[Form]:
         for n, row in enumerate(rows):
             pairs = [(row[i], row[i + gap]) for gap in range(1, skip + 2) for i in range(len(row) - gap)]
             counts[n] = row.count(1), row.count(4), pairs.count((1, 2)), pairs.count((3, 2))
-        y = (
-            counts
-            if mode == "TF"
-            else (counts > 0 if mode == "IDF" else counts) * np.array(weights, np.float32)
-        )
+        weighted = np.array(weights, np.float32)
+        y = {"TF": counts, "IDF": (counts > 0) * weighted, "TFIDF": counts * weighted}[mode]
         attributes = {
             "mode": mode,
             "min_gram_length": 1,

@@ -23,8 +23,14 @@ class SlidingWindow:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        names = "strides", "dilations", "pads", "auto_pad", "ceil_mode"
-        return {"kernel_shape": self.kernel} | {name: getattr(self, name) for name in names}
+        return {
+            "kernel_shape": self.kernel,
+            "strides": self.strides,
+            "dilations": self.dilations,
+            "pads": self.pads,
+            "auto_pad": self.auto_pad,
+            "ceil_mode": self.ceil_mode,
+        }
 
     @property
     def steps(self) -> np.ndarray:
@@ -32,6 +38,7 @@ class SlidingWindow:
 
     @property
     def reach(self) -> np.ndarray:
+        """The pixels that the dilated kernel spans along each axis."""
         return (np.array(self.kernel) - 1) * (self.dilations or 1) + 1
 
     @property
@@ -48,14 +55,17 @@ class SlidingWindow:
     def positions(self) -> list[int]:
         """The size of the output."""
         room = self.size + self.margins.sum(0) - self.reach
-        last = -(-room // self.steps) if self.ceil_mode else room // self.steps
         if self.ceil_mode:
-            last -= last * self.steps >= self.size + self.margins[0]  # none starts beyond the image
+            last = -(-room // self.steps)
+            starts_beyond_image = last * self.steps >= self.size + self.margins[0]
+            last = np.where(starts_beyond_image, last - 1, last)
+        else:
+            last = room // self.steps
         return [int(index) + 1 for index in last]
 
     def taps(self, position: Place, padded: bool = False) -> Iterator[tuple[Place, Place]]:
         """Each place in the kernel with the pixel under it. Padding counts only if `padded`."""
-        before, after = self.margins * padded
+        before, after = self.margins if padded else np.zeros_like(self.margins)
         corner = position * self.steps - self.margins[0]
         for tap in np.ndindex(*self.kernel):
             pixel = corner + np.array(tap) * (self.dilations or 1)
@@ -95,7 +105,7 @@ def convolve(x: np.ndarray, w: np.ndarray, window: SlidingWindow, groups: int = 
 
 
 def ungrouped(w: np.ndarray, groups: int) -> np.ndarray:
-    """The same filter for one group, in a 64-bit type: blocks on a diagonal."""
+    """A grouped filter as an ungrouped one in a 64-bit type: each group is a block on its diagonal."""
     rows, columns = len(w) // groups, w.shape[1]
     dense = np.zeros([len(w), columns * groups, *w.shape[2:]], np.int64 if w.dtype.kind == "i" else float)
     for row in range(len(w)):

@@ -26,7 +26,7 @@ VARIANTS: dict[str, Callable[[Draft], Draft | None]] = {
     "all_inputs_as_internal": structure.all_inputs_as_internal,
     "dynamic_shapes": structure.dynamic_shapes,
 }
-"""Each changes the draft that it is given, and returns None where the result would not be sound."""
+"""Each changes the draft that it is given, or returns None if the expected values might no longer hold."""
 
 
 def expand(cases: Iterable[Case], per_case: int | None = 3) -> list[Case]:
@@ -36,8 +36,9 @@ def expand(cases: Iterable[Case], per_case: int | None = 3) -> list[Case]:
 
 
 def variants_of(case: Case) -> Iterator[Case]:
-    """Every sound variant. The case's name alone fixes the order, so that each kind gets its turn."""
-    if not (draft := Draft.of(case)):
+    """Every variant that applies, shuffled by the case's name, so that the first few differ between cases."""
+    draft = Draft.of(case)
+    if draft is None:
         return
     for kind in sorted(VARIANTS, key=lambda kind: sha256(f"{case.name}/{kind}".encode()).digest()):
         if variant := VARIANTS[kind](draft.copy()):

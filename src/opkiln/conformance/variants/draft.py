@@ -32,7 +32,9 @@ class Draft:
     @classmethod
     def of(cls, case: Case) -> Self | None:
         """The case's first call, if it is a small ONNX model that takes and gives only tensors."""
-        model = None if case.must_fail or not case.data_sets else _small_model(case.model)
+        if case.must_fail or not case.data_sets:
+            return None
+        model = _small_model(case.model)
         if model is None or model.graph.sparse_initializer:
             return None
         feeds, expected = _tensors(case.data_sets[0].feeds), _tensors(case.data_sets[0].expected)
@@ -65,21 +67,22 @@ class Draft:
         return type_name(dtype) in onnx.defs.get_schema(operator, self.opset).inputs[0].types
 
     def set_input(self, name: str, value: np.ndarray) -> None:
-        (self.feeds if name in self.feeds else self.constants)[name] = np.asarray(value)
+        home = self.feeds if name in self.feeds else self.constants
+        home[name] = np.asarray(value)
 
     def constant(self, name: str, value: Any) -> str:
         self.constants[name] = np.asarray(value)
         return name
 
     def precede(self, name: str, value: np.ndarray, operator: str, *others: str, **attributes: Any) -> None:
-        """Replaces an input by `value`, from which the operator computes the former input."""
+        """Puts a node in front of the input `name`. The node takes `value`, and computes the old input."""
         home = self.feeds if name in self.feeds else self.constants
         del home[name]
         home[f"{name}_outer"] = np.asarray(value)
         self.nodes.insert(0, helper.make_node(operator, [f"{name}_outer", *others], [name], **attributes))
 
     def follow(self, name: str, value: np.ndarray, operator: str, *others: str, **attributes: Any) -> None:
-        """Replaces an output by the operator's result on it, which must be `value`."""
+        """Puts a node after the output `name`. The node's result, `value`, replaces that output."""
         del self.expected[name]
         self.expected[f"{name}_result"] = np.asarray(value)
         self.nodes.append(helper.make_node(operator, [name, *others], [f"{name}_result"], **attributes))

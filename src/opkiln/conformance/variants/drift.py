@@ -25,7 +25,8 @@ def drift(sole: SoleNode, rounded: Tensors, result: np.ndarray) -> np.ndarray | 
     with np.errstate(all="ignore"):
         moves = {name: _moves(rounded[name], value) for name, value in sole.inputs.items()}
         largest = {name: float(move.max(initial=0)) for name, move in moves.items()}
-        moved, kind = max(largest.values()), sole.node.op_type
+        moved = max(largest.values())
+        kind = sole.node.op_type
         if moved == 0:
             return 0.0
         if kind in ORDERING:
@@ -35,7 +36,9 @@ def drift(sole: SoleNode, rounded: Tensors, result: np.ndarray) -> np.ndarray | 
             share = float(np.concatenate(ratios).max())
             if share >= 1:
                 return np.inf
-            return -np.log1p(-share) if kind == "Log" else np.abs(result) * 2 * share / (1 - share)
+            if kind == "Log":
+                return -np.log1p(-share)
+            return np.abs(result) * 2 * share / (1 - share)
         if kind == "Exp":
             return np.abs(result) * np.expm1(moved) if result.all() else np.inf
         if kind in ("Add", "Sub", "Sum"):
@@ -57,16 +60,18 @@ def keeps_other_outputs(sole: SoleNode, rounded: Tensors) -> bool:
 
 
 def _moves(rounded: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """How far rounding moved each element."""
     return np.where(np.isfinite(original), np.abs(rounded.astype(np.float64) - original), 0)
 
 
 def _keeps_order(sole: SoleNode, rounded: Tensors) -> bool:
     """Whether every two values, of any inputs, compare as they did."""
-    before, after = (
-        np.unique(np.concatenate([tensors[name].ravel() for name in rounded]), return_inverse=True)[1]
-        for tensors in (sole.inputs, rounded)
-    )
-    return np.array_equal(before, after)
+
+    def ranks(tensors: Tensors) -> np.ndarray:
+        values = np.concatenate([tensors[name].ravel() for name in rounded])
+        return np.unique(values, return_inverse=True)[1]
+
+    return np.array_equal(ranks(sole.inputs), ranks(rounded))
 
 
 def _product_drift(sole: SoleNode, rounded: Tensors, largest: dict[str, float]) -> float:
@@ -82,7 +87,7 @@ def _product_drift(sole: SoleNode, rounded: Tensors, largest: dict[str, float]) 
 
 
 def _summed_axes(sole: SoleNode, rank: int) -> tuple[int, ...]:
-    """The axes of the weights that one result may draw on."""
+    """The axes of the weights along which one result is summed."""
     match sole.node.op_type:
         case "Conv":
             return tuple(range(1, rank))

@@ -11,8 +11,8 @@ from opkiln.conformance.variants.sole_node import PRODUCTS, SoleNode
 
 STEPS = 255
 FINEST_SCALE, COARSEST_SCALE = 2.0**-20, 2.0**20
-DOUBT_IN_STEPS = 0.75
-"""Real values less than a step apart have codes at most one apart. The rest is the runtime's to use."""
+ERROR_IN_STEPS = 0.75
+"""The share of a step that our own error may use. The runtime may use the rest, and be one code off."""
 MOST_COARSENING = 4
 """An output keeps at least six of its eight bits, or the case would prove little."""
 
@@ -57,16 +57,16 @@ def quant8(draft: Draft, dtype: type[np.integer]) -> Draft | None:
     if not keeps_other_outputs(sole, rounded):
         return None
     for name, value in sole.outputs.items():
-        doubts = drift(sole, rounded, value) + draft.tolerance.allowance(value.dtype, np.abs(value))
-        doubt = float(np.max(doubts, initial=0))
-        scale = max(_finest_scale(value), doubt / DOUBT_IN_STEPS)
+        errors = drift(sole, rounded, value) + draft.tolerance.allowance(value.dtype, np.abs(value))
+        error = float(np.max(errors, initial=0))
+        scale = max(_finest_scale(value), error / ERROR_IN_STEPS)
         if scale > MOST_COARSENING * _finest_scale(value):
             return None
         grid = Grid.covering(value, scale, dtype)
         draft.follow(name, grid.codes(value), "QuantizeLinear", *grid.parameters(draft, name))
     for name, grid in grids.items():
         draft.precede(name, grid.codes(sole.inputs[name]), "DequantizeLinear", *grid.parameters(draft, name))
-    if sole.outputs:  # a Cast to this type gives plain integers, which get no step
+    if sole.outputs:  # otherwise an output of this type comes from a Cast, and must be exact
         draft.tolerance = replace(draft.tolerance, steps={np.dtype(dtype).name: 1})
     return draft
 
@@ -77,7 +77,7 @@ def _finest_scale(values: np.ndarray) -> float:
 
 
 def _input_grid(values: np.ndarray, dtype: type[np.integer]) -> Grid:
-    """A power of two if that holds the values exactly, as it does small integers, halves and so on."""
+    """The scale is a power of two if that holds the values exactly, as it does small integers and halves."""
     finest = _finest_scale(values)
     binary = Grid.covering(values, 2 ** np.ceil(np.log2(finest)), dtype)
     return binary if (binary.nearest(values) == values).all() else Grid.covering(values, finest, dtype)

@@ -17,7 +17,8 @@ FIRST_OPSET_OF_NUMBERED_CASTS = 6
 
 
 def float16(draft: Draft) -> Draft | None:
-    if not (sole := _float16_operator(draft)):
+    sole = _node_for_float16(draft)
+    if sole is None:
         return None
     for name, value in sole.inputs.items():
         draft.set_input(name, value.astype(np.float16))
@@ -28,7 +29,10 @@ def float16(draft: Draft) -> Draft | None:
 
 def relaxed(draft: Draft) -> Draft | None:
     """float32 at the model's ends and float16 between them."""
-    if draft.opset < FIRST_OPSET_OF_NUMBERED_CASTS or not (sole := _float16_operator(draft)):
+    if draft.opset < FIRST_OPSET_OF_NUMBERED_CASTS:
+        return None
+    sole = _node_for_float16(draft)
+    if sole is None:
         return None
     for name, value in sole.inputs.items():
         draft.precede(name, value, "Cast", to=TensorProto.FLOAT16)
@@ -55,8 +59,8 @@ def int32(draft: Draft) -> Draft | None:
     return draft
 
 
-def _float16_operator(draft: Draft) -> SoleNode | None:
-    """The sole, if the values fit and rounding the inputs leaves half the tolerance to the runtime."""
+def _node_for_float16(draft: Draft) -> SoleNode | None:
+    """The case's node, if its values fit float16, and rounding them uses at most half the tolerance."""
     sole = SoleNode.of(draft, np.float32)
     if not sole or not sole.allows(np.float16):
         return None
@@ -68,7 +72,7 @@ def _float16_operator(draft: Draft) -> SoleNode | None:
         return None
     for value in sole.outputs.values():
         sizes = np.where(np.isfinite(value), np.abs(value), 0)
-        doubt = drift(sole, rounded, sizes) + draft.tolerance.allowance(value.dtype, sizes)
-        if (doubt > FLOAT16_TOLERANCE.allowance(value.dtype, sizes) / 2).any():
+        error = drift(sole, rounded, sizes) + draft.tolerance.allowance(value.dtype, sizes)
+        if (error > FLOAT16_TOLERANCE.allowance(value.dtype, sizes) / 2).any():
             return None
     return sole

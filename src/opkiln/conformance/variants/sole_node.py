@@ -46,7 +46,11 @@ TYPED_ATTRIBUTES = (AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.
 
 @dataclass(frozen=True)
 class SoleNode:
-    """The only node of a case, and those of its tensors that share the type variable of its data."""
+    """The only node of a case.
+
+    Its *data* is the input whose type a variant changes. `inputs` and `outputs` are the tensors that must
+    change with it, because the schema gives them the same type variable.
+    """
 
     node: onnx.NodeProto
     types: frozenset[str]
@@ -70,16 +74,12 @@ class SoleNode:
         inputs, outputs = _formals(node.input, schema.inputs), _formals(node.output, schema.outputs)
         if not inputs.keys() <= given.keys() or not draft.expected.keys() <= outputs.keys():
             return None
-        data = next(
-            (
-                formal
-                for name, formal in inputs.items()
-                if given[name].dtype in dtypes and len(formal.types) > 1
-            ),
-            None,
-        )
-        if data is None:
+        candidates = [
+            formal for name, formal in inputs.items() if given[name].dtype in dtypes and len(formal.types) > 1
+        ]
+        if not candidates:
             return None
+        data = candidates[0]
         alike = {name for name, formal in (inputs | outputs).items() if formal.type_str == data.type_str}
         return cls(
             node,
@@ -90,9 +90,10 @@ class SoleNode:
         )
 
     def allows(self, dtype: type) -> bool:
-        """A float result under another variable may follow the data's type, though no schema says so."""
-        tied = any(value.dtype.kind == "f" for value in self.other_outputs.values())
-        return type_name(np.dtype(dtype)) in self.types and not tied
+        """Whether the data may have this type."""
+        # A float output under another type variable may still follow the data's type. No schema says when.
+        has_other_floats = any(value.dtype.kind == "f" for value in self.other_outputs.values())
+        return type_name(np.dtype(dtype)) in self.types and not has_other_floats
 
     @property
     def float_attributes(self) -> list[float]:
@@ -100,7 +101,7 @@ class SoleNode:
 
 
 def _formals(arguments: Sequence[str], formals: Sequence[Formal]) -> dict[str, Formal]:
-    """The last formal parameter takes all the remaining arguments."""
+    """The schema's parameter for each argument. The last parameter takes all the remaining arguments."""
     return {
         name: formals[min(place, len(formals) - 1)]
         for place, name in enumerate(arguments)

@@ -16,7 +16,7 @@ def all_tensors_as_inputs(draft: Draft) -> Draft | None:
 
 
 def weights_as_constants(draft: Draft) -> Draft | None:
-    """The opposite, and how real models look: only the first input arrives at run time."""
+    """Only the first input is fed, and the rest are stored, as in real models."""
     weights = list(draft.feeds)[1:]
     for name in weights:
         draft.constants[name] = draft.feeds.pop(name)
@@ -35,11 +35,12 @@ def all_inputs_as_internal(draft: Draft) -> Draft | None:
 
 
 def channels_last(draft: Draft) -> Draft | None:
-    """Tensors of the first input's rank cross the model's border with their second axis last."""
+    """Inputs and outputs of the first input's rank enter and leave the model with their second axis last."""
     rank = next((value.ndim for value in draft.feeds.values()), 0)
     if rank < LEAST_RANK_WITH_A_LAYOUT:
         return None
-    to_last, to_first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
+    to_last = [0, *range(2, rank), 1]
+    to_first = [0, rank - 1, *range(1, rank - 1)]
     count = len(draft.nodes)
     for tensors, wrap, perm in [
         (draft.feeds, draft.precede, to_first),
