@@ -66,8 +66,8 @@ class FoldsPads(OnnxRuntimeAdapter):
 class InProcess(Side):
     """Spares most tests the start of a process."""
 
-    def __init__(self, name, adapter, *timeout):
-        super().__init__(name, adapter, *timeout)
+    def __init__(self, name, adapter, timeout=None):
+        super().__init__(name, adapter)
         self.adapter = adapter
 
     def _ask(self, submodel, folder):
