@@ -7,7 +7,7 @@ as operands, but never promote: tensor operands must agree in type.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,49 +28,57 @@ Operand = Value | Expr | float | np.ndarray | np.generic
 HALVES = dtypes.float16, dtypes.bfloat16
 
 
-class Function(NamedTuple):
+class ElementwiseFunction(NamedTuple):
     reference: Callable[..., np.ndarray]
     kinds: str
     """What it accepts: f floats, i integers, b booleans, s strings."""
-    is_test: bool = False
+    is_comparison: bool = False
 
 
 _FLOAT_FUNCTIONS = (
     "sqrt exp expm1 log log1p floor ceil sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
 )
 FUNCTIONS = {
-    **{name: Function(getattr(np, name), "f") for name in _FLOAT_FUNCTIONS.split()},
-    "round": Function(np.rint, "f"),
-    "sigmoid": Function(scalar_math.sigmoid, "f"),
-    "erf": Function(scalar_math.by_element(math.erf), "f"),
-    "erfc": Function(scalar_math.by_element(math.erfc), "f"),
-    "neg": Function(np.negative, "fi"),
-    "abs": Function(np.abs, "fi"),
-    "sign": Function(np.sign, "fi"),
-    "add": Function(np.add, "fi"),
-    "sub": Function(np.subtract, "fi"),
-    "mul": Function(np.multiply, "fi"),
-    "div": Function(scalar_math.divide, "fi"),
-    "rem": Function(scalar_math.remainder, "fi"),
-    "pow": Function(scalar_math.power, "fi"),
-    "max": Function(np.maximum, "fib"),
-    "min": Function(np.minimum, "fib"),
-    "not": Function(np.invert, "ib"),
-    "and": Function(np.bitwise_and, "ib"),
-    "or": Function(np.bitwise_or, "ib"),
-    "xor": Function(np.bitwise_xor, "ib"),
-    "shift_left": Function(np.left_shift, "i"),
-    "shift_right": Function(np.right_shift, "i"),
-    "equal": Function(np.equal, "fibs", is_test=True),
-    "less": Function(np.less, "fi", is_test=True),
-    "less_equal": Function(np.less_equal, "fi", is_test=True),
+    **{name: ElementwiseFunction(getattr(np, name), "f") for name in _FLOAT_FUNCTIONS.split()},
+    "round": ElementwiseFunction(np.rint, "f"),
+    "sigmoid": ElementwiseFunction(scalar_math.sigmoid, "f"),
+    "erf": ElementwiseFunction(scalar_math.by_element(math.erf), "f"),
+    "erfc": ElementwiseFunction(scalar_math.by_element(math.erfc), "f"),
+    "neg": ElementwiseFunction(np.negative, "fi"),
+    "abs": ElementwiseFunction(np.abs, "fi"),
+    "sign": ElementwiseFunction(np.sign, "fi"),
+    "add": ElementwiseFunction(np.add, "fi"),
+    "sub": ElementwiseFunction(np.subtract, "fi"),
+    "mul": ElementwiseFunction(np.multiply, "fi"),
+    "div": ElementwiseFunction(scalar_math.divide, "fi"),
+    "rem": ElementwiseFunction(scalar_math.remainder, "fi"),
+    "pow": ElementwiseFunction(scalar_math.power, "fi"),
+    "max": ElementwiseFunction(np.maximum, "fib"),
+    "min": ElementwiseFunction(np.minimum, "fib"),
+    "not": ElementwiseFunction(np.invert, "ib"),
+    "and": ElementwiseFunction(np.bitwise_and, "ib"),
+    "or": ElementwiseFunction(np.bitwise_or, "ib"),
+    "xor": ElementwiseFunction(np.bitwise_xor, "ib"),
+    "shift_left": ElementwiseFunction(np.left_shift, "i"),
+    "shift_right": ElementwiseFunction(np.right_shift, "i"),
+    "equal": ElementwiseFunction(np.equal, "fibs", is_comparison=True),
+    "less": ElementwiseFunction(np.less, "fi", is_comparison=True),
+    "less_equal": ElementwiseFunction(np.less_equal, "fi", is_comparison=True),
 }
+
+
+def aligned_shape(shapes: Sequence[Shape]) -> Shape:
+    """What shapes of one rank broadcast to: along each axis, the dim that is not 1, if there is one."""
+    result = []
+    for axis_dims in zip(*shapes, strict=True):
+        longer = [dim for dim in axis_dims if dim != 1]
+        result.append(longer[0] if longer else 1)
+    return tuple(result)
 
 
 def joint_shape(*operands: Value) -> Shape:
     """The result's shape for aligned operands."""
-    columns = zip(*(x.shape for x in operands if x.rank), strict=True)
-    return tuple(next((dim for dim in column if dim != 1), 1) for column in columns)
+    return aligned_shape([x.shape for x in operands if x.rank])
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ class Elementwise(Pointwise):
         return self.function
 
     def result_type(self, *operands: Value) -> DType:
-        return dtypes.bool_ if FUNCTIONS[self.function].is_test else operands[0].dtype
+        return dtypes.bool_ if FUNCTIONS[self.function].is_comparison else operands[0].dtype
 
     def reference(self, *operands: np.ndarray) -> np.ndarray:
         wide = dtypes.arithmetic_type(operands[0].dtype)
@@ -204,15 +212,15 @@ def elementwise(function: str, *operands: Operand) -> Value:
         raise ModelError(f"{function} is not defined for {dtypes.name(dtype)}")
     if function in _ON_DIMS and (tables := _small_symbolic(*values)):
         result = np.frompyfunc(_ON_DIMS[function], len(tables), 1)(*tables)
-        if FUNCTIONS[function].is_test:
+        if FUNCTIONS[function].is_comparison:
             return constant(result, dtypes.bool_)
-        if not any(_wraps(dim, dtype) for dim in np.array(result, object).flat):
+        if not any(_overflows(dim, dtype) for dim in np.array(result, object).flat):
             return from_dims(result, dtype)
     return pointwise(Elementwise(function), *values)
 
 
-def _wraps(dim: Dim, dtype: DType) -> bool:
-    """Whether it is beyond the type's range. Dims are exact, so only a tensor can then stand for it."""
+def _overflows(dim: Dim, dtype: DType) -> bool:
+    """Whether it is beyond the type's range. Dims never wrap around, so a tensor must then compute it."""
     # Sums and products of sizes do not reach the limits of int64 without the help of a huge number.
     if dtype == dtypes.int64 and all(-(1 << 31) < number < 1 << 31 for number in dims.terms(dim).values()):
         return False
@@ -222,6 +230,7 @@ def _wraps(dim: Dim, dtype: DType) -> bool:
 
 
 def _small_symbolic(*values: Value) -> list[np.ndarray] | None:
+    """`symbolic_operands`, if their result is small enough to keep as dims."""
     tables = symbolic_operands(*values)
     if tables and dims.example(dims.product(broadcast_shapes(*(x.shape for x in values)))) <= SMALL:
         return tables
@@ -233,6 +242,7 @@ def _abs_dim(a: Dim) -> Dim:
 
 
 def _divide_dims(a: Dim, b: Dim) -> Dim:
+    """Rounds toward zero, as integer tensors do."""
     guards = current().guards
     if guards.equal(b, 0):
         raise InputError(scalar_math.DIVISION_BY_ZERO)
@@ -278,23 +288,19 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    """See `scalar_math.convert` for the rounding. Strings are a front end's business."""
+    """See `scalar_math.convert` for the rounding. Front ends convert strings themselves."""
     if x.dtype == dtype:
         return x
     if not all(_kind(side) in "fib" for side in (x.dtype, dtype)):
         raise ModelError(f"cannot cast {dtypes.name(x.dtype)} to {dtypes.name(dtype)}")
-    if dtype in (dtypes.int32, dtypes.int64) and (tables := symbolic_operands(x)):
-        low, high = map(int, dtypes.finite_range(dtype))
-        guards = current().guards
-        if dtype == dtypes.int64 or all(
-            guards.at_most(low, d) and guards.at_most(d, high) for d in tables[0].flat
-        ):
-            return from_dims(tables[0], dtype)
+    tables = symbolic_operands(x) if dtype in (dtypes.int32, dtypes.int64) else None
+    if tables and (dtype == dtypes.int64 or not any(_overflows(dim, dtype) for dim in tables[0].flat)):
+        return from_dims(tables[0], dtype)
     return pointwise(Cast(dtype), x)
 
 
 def rounding_cast(x: Value, dtype: DType) -> Value:
-    """A cast that the model itself asks for. Unlike `cast`, it rounds even where float32 is kept."""
+    """A cast that the model itself asks for. It rounds to 16 bits even where `halves` would keep float32."""
     x = unrounded(x)
     if dtype in HALVES and x.dtype != dtype and _kind(x.dtype) in "fib":
         return current().node(Cast(dtype), x).output

@@ -12,7 +12,7 @@ def spell(shape: Iterable[Dim]) -> str:
 
 
 def misfit(message: str, *involved: Dim) -> InputError | ModelError:
-    """Sizes that do not fit: the caller's fault where one depends on the inputs, else the model's."""
+    """The error for sizes that do not fit: `InputError` if one depends on the inputs, else `ModelError`."""
     return (InputError if any(isinstance(dim, Expr) for dim in involved) else ModelError)(message)
 
 

@@ -42,7 +42,9 @@ def from_dims(elements: Any, dtype: DType = dtypes.int64) -> Value:
     table = np.array(elements, dtype=object)
     flat = tuple(dims.compact(dim) if isinstance(dim, Expr) else wrap_int64(int(dim)) for dim in table.flat)
     op = Dims(flat, table.shape, dtype)
-    return current().apply(op) if Expr in map(type, flat) else constant(op.reference())
+    if any(isinstance(dim, Expr) for dim in flat):
+        return current().apply(op)
+    return constant(op.reference())
 
 
 def known_dims(x: Value) -> np.ndarray | None:

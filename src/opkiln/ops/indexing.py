@@ -150,7 +150,7 @@ def pad(
 
 
 def fold_inside(places: Value, length: Dim, mode: str) -> Value:
-    """Where places beyond the ends of an axis read from, in a padding mode."""
+    """The index that each of `places`, which may lie beyond the axis, reads in this padding mode."""
     match mode:
         case "edge":
             return clip(places, 0, length - 1)
@@ -184,7 +184,8 @@ def take(x: Value, indices: Value | int, axis: int = 0) -> Value:
                 raise InputError(f"{message} for an axis of length {dims.example(length)}")
             start = index + length if guards.less(index, 0) else index
             return relabel(narrow(x, axis, start, 1), op.infer(x, indices).shape)
-        if Expr not in map(type, table.flat) and (tables := symbolic_operands(x)):
+        are_numbers = not any(isinstance(index, Expr) for index in table.flat)
+        if are_numbers and (tables := symbolic_operands(x)):
             return from_dims(op.reference(tables[0], table.astype(np.int64)), x.dtype)
     return current().apply(op, x, indices)
 
@@ -208,7 +209,7 @@ def wrap_index(indices: Value, length: Dim) -> Value:
 
 
 def _element_offsets(x: Value, indices: Value, axis: int) -> Value:
-    """Flat places in `x`: each index's own coordinates, with the one along `axis` replaced by it."""
+    """Offsets into the flattened `x`. Each index replaces the coordinate along `axis` of its own position."""
     axis = normalize_axis(axis, x.rank)
     others = [i for i in range(x.rank) if i != axis]
     if indices.rank != x.rank or not all(

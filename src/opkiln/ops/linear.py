@@ -6,6 +6,7 @@ import numpy as np
 
 from opkiln.errors import ModelError
 from opkiln.graph import DType, Op, TensorType, Value, current, dtypes
+from opkiln.ops.arithmetic import aligned_shape
 from opkiln.ops.checks import misfit, require_same_type, spell
 from opkiln.ops.precision import may_narrow
 from opkiln.ops.views import align, broadcast_shapes, relabel, squeeze, unsqueeze
@@ -41,7 +42,7 @@ class MatMul(Op):
     def infer(self, a: Value, b: Value) -> TensorType:
         batch = a.shape[:-2]
         if b.rank > 2:
-            batch = tuple(theirs if mine == 1 else mine for mine, theirs in zip(batch, b.shape, strict=False))
+            batch = aligned_shape([batch, b.shape[:-2]])
         return TensorType(product_type(a.dtype), (*batch, a.shape[-2], b.shape[-1]))
 
     def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -65,5 +66,6 @@ def matmul(a: Value, b: Value) -> Value:
             b.shape[-2],
         )
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    b = relabel(b, b.shape[-2:]) if all(dim == 1 for dim in b.shape[:-2]) else align(b, batch + b.shape[-2:])
+    is_one_matrix = all(dim == 1 for dim in b.shape[:-2])
+    b = relabel(b, b.shape[-2:]) if is_one_matrix else align(b, batch + b.shape[-2:])
     return current().apply(MatMul(), align(a, batch + a.shape[-2:]), b)

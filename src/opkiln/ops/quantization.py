@@ -54,9 +54,8 @@ class Quantize(Composite):
         wide = dtypes.arithmetic_type(x.dtype)
         steps = (x.astype(wide) / scale.astype(wide)).astype(x.dtype).astype(np.float64)
         rounded = np.rint(steps) if self.rounding == "even" else np.trunc(steps + np.copysign(0.5, steps))
-        return scalar_math.convert(
-            np.fmax(rounded + zero_point.astype(np.float64), -np.inf), zero_point.dtype
-        )
+        shifted = np.fmax(rounded + zero_point.astype(np.float64), -np.inf)  # NaN becomes -inf
+        return scalar_math.convert(shifted, zero_point.dtype)
 
     def expand(self, *operands: Value) -> Value:
         x, scale, zero_point = operands
@@ -65,10 +64,10 @@ class Quantize(Composite):
             steps = cast(steps, dtypes.float64)
         rounded = round(steps)
         if self.rounding == "away":
-            rounded = where(equal(steps - rounded, sign(steps) * 0.5), rounded + sign(steps), rounded)
-        return cast(
-            where(equal(rounded, rounded), rounded, -np.inf) + cast(zero_point, steps.dtype), zero_point.dtype
-        )
+            is_tie_toward_zero = equal(steps - rounded, sign(steps) * 0.5)
+            rounded = where(is_tie_toward_zero, rounded + sign(steps), rounded)
+        rounded = where(equal(rounded, rounded), rounded, -np.inf)  # NaN becomes -inf
+        return cast(rounded + cast(zero_point, steps.dtype), zero_point.dtype)
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,8 @@ class Dequantize(Composite):
         x, scale, zero_point = operands
         wide = dtypes.arithmetic_type(scale.dtype)
         exact = dtypes.int64 if dtypes.is_integer(x.dtype) and x.dtype.itemsize > 2 else wide
-        return cast(cast(cast(x, exact) - cast(zero_point, exact), wide) * widen(scale), scale.dtype)
+        steps = cast(x, exact) - cast(zero_point, exact)
+        return cast(cast(steps, wide) * widen(scale), scale.dtype)
 
 
 @dataclass(frozen=True)

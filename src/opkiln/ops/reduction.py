@@ -44,7 +44,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class ArgReduce(Op):
-    """The index of the first "max" or "min" along the last axis, which goes. NaN wins."""
+    """The index of the first "max" or "min" along the last axis, which is dropped. NaN beats any number."""
 
     function: str
 
@@ -71,7 +71,7 @@ class Accumulate(Op):
 
 @dataclass(frozen=True)
 class ArgSort(Op):
-    """The order of the last axis. Equal elements keep theirs, and NaN counts as largest."""
+    """The indices that sort the last axis. The sort is stable, and NaN counts as largest."""
 
     descending: bool
 
@@ -81,7 +81,9 @@ class ArgSort(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         if not self.descending:
             return np.argsort(_widened(x), kind="stable")
-        return x.shape[-1] - 1 - np.argsort(_widened(x)[..., ::-1], kind="stable")[..., ::-1]
+        # Reversing both the input and the result keeps equal elements in their order.
+        from_end = np.argsort(_widened(x)[..., ::-1], kind="stable")[..., ::-1]
+        return x.shape[-1] - 1 - from_end
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class Softmax(Op):
             return np.exp(shifted) / np.exp(shifted).sum(-1, np.float64, keepdims=True).astype(x.dtype)
         # The largest term, 1, stays out of the sum, so that a dominant class keeps its small loss.
         others = np.where(shifted == 0, 0, np.exp(shifted)).sum(-1, np.float64, keepdims=True)
-        return shifted - np.log1p(others + ((shifted == 0).sum(-1, keepdims=True) - 1)).astype(x.dtype)
+        ties = (shifted == 0).sum(-1, keepdims=True) - 1
+        return shifted - np.log1p(others + ties).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,8 @@ def mean(x: Value, axes: Iterable[int] | None = None, keepdims: bool = False) ->
     if dtypes.is_float(x.dtype):
         wide = widen(x)
     else:
-        wide, count = x if x.dtype.itemsize == 8 else cast(x, dtypes.int64), dims.maximum(count, 1)
+        wide = x if x.dtype.itemsize == 8 else cast(x, dtypes.int64)
+        count = dims.maximum(count, 1)
     result = cast(reduce("add", wide, axes, keepdims=True) / count, x.dtype)
     return result if keepdims else squeeze(result, *axes)
 

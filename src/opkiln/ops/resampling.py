@@ -141,7 +141,8 @@ def resample(
     def growth(axis: int) -> float:
         return dims.typical(positions[axis].size) / max(dims.typical(x.shape[axis]), 1)
 
-    # Shrink early and grow late. Among equals, the axis with scattered reads meets the least data.
+    # Shrink first and grow last, to keep the tensors between small. Inner axes have the most scattered reads,
+    # so among equals they go where the tensor is smallest.
     axes = sorted(positions, key=lambda axis: (growth(axis), axis if growth(axis) < 1 else -axis))
     if not axes:
         return x
@@ -150,10 +151,11 @@ def resample(
             x = _take_clamped(x, method.cells(positions[axis]), axis)
         return x
     is_float = dtypes.is_float(x.dtype)
-    y = ops.widen(x) if is_float else ops.cast(x, dtypes.float32 if x.dtype.itemsize < 4 else dtypes.float64)
+    holds_integers = dtypes.float32 if x.dtype.itemsize < 4 else dtypes.float64
+    y = ops.widen(x) if is_float else ops.cast(x, holds_integers)
     for axis in axes:
         if method.antialias:
-            y = _filter_widened(y, axis, positions[axis], method, scales[axis])
+            y = _filter_antialiased(y, axis, positions[axis], method, scales[axis])
         else:
             y = _filter(y, axis, positions[axis], method)
     return ops.cast(y if is_float else ops.round(y), x.dtype)
@@ -176,7 +178,7 @@ def _filter(x: Value, axis: int, positions: Value, method: Filter) -> Value:
     return sum(others, first)
 
 
-def _filter_widened(x: Value, axis: int, positions: Value, method: Filter, scale: Scale) -> Value:
+def _filter_antialiased(x: Value, axis: int, positions: Value, method: Filter, scale: Scale) -> Value:
     """The number of taps depends on the sizes here, so they form an axis of their own."""
     covered = dims.maximum(scale.source, scale.result)
     reach = dims.ceildiv(method.radius * covered, dims.maximum(scale.result, 1))

@@ -50,19 +50,21 @@ def round_to_nearest(x: Value, dtype: DType) -> Value:
 
 
 def round_at_random(x: Value, dtype: DType, keys: Sequence[Value]) -> Value:
-    """To one of the two neighbours in `dtype`, each as likely as it is near.
+    """Stochastic rounding: to one of the two neighbours in `dtype`, the nearer one more often.
 
-    The chance comes from the sum of `keys`, which are uint32 and broadcast against `x`.
+    The random bits are a hash of the sum of `keys`, which are uint32 and broadcast against `x`.
     """
-    size, bits = arithmetic.abs(x), bitcast(cast(x, float32), uint32)
+    magnitude, bits = arithmetic.abs(x), bitcast(cast(x, float32), uint32)
     gap = _gap(bits, dtype, x.dtype)
-    # Starting from all of `x` keeps every partial sum in its shape, so that none needs memory.
-    noise = scramble(sum(keys, bits & 0))
-    chance = cast(cast(_shifted(noise, 32 - _RANDOM_BITS), dtypes.int32), x.dtype) * 2.0**-_RANDOM_BITS
-    steps = size / gap
+    # Starting from zeros in the shape of `x` lets the whole sum fuse, with no partial sum in memory.
+    zeros = bits & 0
+    noise = _shifted(scramble(sum(keys, zeros)), 32 - _RANDOM_BITS)
+    uniform = cast(cast(noise, dtypes.int32), x.dtype) * 2.0**-_RANDOM_BITS  # from 0 up to 1
+    steps = magnitude / gap
     below = floor(steps)
-    rounded = where(chance < steps - below, below + 1, below) * gap
-    return round_to_nearest(where(below < steps, where(x < 0, -rounded, rounded), x), dtype)
+    rounded = where(uniform < steps - below, below + 1, below) * gap
+    is_inexact = below < steps  # false for infinity and NaN too
+    return round_to_nearest(where(is_inexact, where(x < 0, -rounded, rounded), x), dtype)
 
 
 def scramble(bits: Bits) -> Bits:
@@ -80,5 +82,6 @@ def _gap(bits: Value, dtype: DType, result: DType) -> Value:
     """The distance between the values of `dtype` around the float32 with these bits."""
     if dtypes.is_integer(dtype):
         return arithmetic.as_value(1, result)
-    kind, power = ml_dtypes.finfo(dtype), bitcast(bits & 0x7F800000, float32)
-    return cast(maximum(power, float(kind.smallest_normal)) * float(kind.eps), result)
+    info = ml_dtypes.finfo(dtype)
+    power = bitcast(bits & 0x7F800000, float32)  # the exponent alone: the power of two below the value
+    return cast(maximum(power, float(info.smallest_normal)) * float(info.eps), result)

@@ -62,10 +62,9 @@ def _truncate(x: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def _round_to_odd(x: np.ndarray) -> np.ndarray:
-    """To float32, leaving a trace of lost bits in the last one, so that rounding again does no harm."""
+    """To float32, with the last bit set if any were lost. A second rounding then equals a single one."""
     exact: np.ndarray = x.astype(np.float64 if x.dtype.kind == "f" else np.longdouble)
     near = x.astype(np.float32)
-    even_and_inexact = (near.view(np.uint32) & 1 == 0) & (near != exact) & np.isfinite(near)
-    return np.where(
-        even_and_inexact, np.nextafter(near, np.where(exact > near, np.inf, -np.inf).astype(np.float32)), near
-    )
+    even_and_inexact = (near.view(np.uint32) % 2 == 0) & (near != exact) & np.isfinite(near)
+    toward_exact = np.where(exact > near, np.inf, -np.inf).astype(np.float32)
+    return np.where(even_and_inexact, np.nextafter(near, toward_exact), near)

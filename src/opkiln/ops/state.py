@@ -22,7 +22,7 @@ class Replace(Op):
 
 
 def replacing(old: Value, new: Value) -> Value:
-    """An output that succeeds the input `old`, whose array must be writable and is given up by the caller.
+    """Marks the output `new` as the next value of the input `old`, whose writable array the caller gives up.
 
     A call that fails on its data leaves `old` as it was, provided that `new` depends on that data.
     """

@@ -67,8 +67,9 @@ class Slice(View):
         return TensorType(x.dtype, self.sizes)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        from_starts = x[tuple(map(builtins.slice, self.starts, [None] * x.ndim, self.steps))]
-        return from_starts[tuple(map(builtins.slice, self.sizes))]
+        axes = zip(self.starts, self.steps, strict=True)
+        from_starts = x[tuple(builtins.slice(start, None, step) for start, step in axes)]
+        return from_starts[tuple(builtins.slice(size) for size in self.sizes)]
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def restrided(x: np.ndarray, shape: Sequence[int], byte_strides: Sequence[int]) 
 
 
 def numbers(shape: Iterable[Dim]) -> tuple[int, ...]:
-    """Dims that a reference knows to be numbers, typed as such."""
+    """Dims as ints, where the caller knows that none is dynamic."""
     return tuple(map(dims.example, shape))
 
 
@@ -102,11 +103,8 @@ def _view(op: View, x: Value) -> Value:
     shape = op.infer(x).shape  # type: ignore[union-attr]
     if len(shape) > MAX_RANK:
         raise ModelError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
-    if (
-        (tables := symbolic_operands(x))
-        and not op.symbolic_dims()
-        and dims.example(dims.product(shape)) <= SMALL
-    ):
+    tables = symbolic_operands(x)
+    if tables and not op.symbolic_dims() and dims.example(dims.product(shape)) <= SMALL:
         return from_dims(op.reference(*tables), x.dtype)
     return current().apply(op, x)
 
@@ -177,7 +175,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+    return tuple(sorted(range(len(perm)), key=lambda axis: perm[axis]))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -196,9 +194,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 guards.equal(dim, so_far)
                 result[axis] = dim if isinstance(dim, int) else so_far
             elif 1 in (dims.example(dim), dims.example(so_far)):
-                one, result[axis] = (dim, so_far) if dims.example(dim) == 1 else (so_far, dim)
+                one, longer = (dim, so_far) if dims.example(dim) == 1 else (so_far, dim)
                 guards.fix(one)
-                guards.equal(result[axis], 1)  # were both 1, the case above would apply
+                guards.equal(longer, 1)  # records that it is not: a call with both 1 takes the branch above
+                result[axis] = longer
             else:
                 listed = " and ".join(map(spell, shapes))
                 raise misfit(f"shapes {listed} do not broadcast", dim, so_far)
@@ -206,15 +205,13 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def align(x: Value, shape: Shape) -> Value:
-    """`x`, which broadcasts to `shape`, with that rank and each dim spelled as there or as the number 1."""
-    own = (1,) * (len(shape) - x.rank) + x.shape
-    return relabel(
-        x,
-        tuple(
-            dim if mine != 1 and dims.example(mine) == dims.example(dim) else 1
-            for mine, dim in zip(own, shape, strict=True)
-        ),
-    )
+    """Gives `x`, which broadcasts to `shape`, that rank. Each dim becomes either that of `shape` or 1."""
+    padded = (1,) * (len(shape) - x.rank) + x.shape
+    aligned = []
+    for own, wanted in zip(padded, shape, strict=True):
+        is_full = own != 1 and dims.example(own) == dims.example(wanted)
+        aligned.append(wanted if is_full else 1)
+    return relabel(x, tuple(aligned))
 
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
@@ -277,7 +274,7 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
     length = x.shape[axis]
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
-    def place(end: Dim | None, default: Dim) -> Dim:
+    def clamped(end: Dim | None, default: Dim) -> Dim:
         if end is None:
             return default
         if isinstance(end, int) and abs(end) >= dims.MAX_EXTENT:
@@ -286,11 +283,14 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
             return dims.maximum(end + length, low)
         return dims.minimum(end, high)
 
-    first, last = (
-        (place(start, low), place(stop, high)) if step > 0 else (place(start, high), place(stop, low))
-    )
+    if step > 0:
+        first = clamped(start, low)
+        distance = clamped(stop, high) - first
+    else:
+        first = clamped(start, high)
+        distance = first - clamped(stop, low)
     step = max(-dims.MAX_EXTENT, min(step, dims.MAX_EXTENT))
-    size = dims.maximum(dims.ceildiv(last - first if step > 0 else first - last, abs(step)), 0)
+    size = dims.maximum(dims.ceildiv(distance, abs(step)), 0)
     return _window_along(x, axis, first, size, step)
 
 

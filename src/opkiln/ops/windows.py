@@ -1,7 +1,13 @@
 """Sliding windows: convolution, its two gradients, and pooling.
 
-Images are channels-last, `[batch, *space, channels]`, with any number of spatial axes. A *tap* is one
-position in the window.
+Images are channels-last, `[batch, *space, channels]`, with any number of spatial axes. Along each axis:
+
+    size      how many *taps*, or positions, the window has
+    span      how many cells it covers: (size - 1) * dilation + 1
+    before    the padding at the start, as `after` is at the end
+    places    how many positions it takes in the padded image, which is the length of the result
+
+With size 3, dilation 2, stride 2 and no padding, an image of 9 cells has 3 places. Tap 1 sees cells 2, 4, 6.
 """
 
 import itertools
@@ -73,9 +79,10 @@ class Conv(Window):
     def reference(self, x: np.ndarray, filters: np.ndarray) -> np.ndarray:
         places = numbers(self.places(x.shape[1:-1]))
         padded = self.padded(x, 0)
-        return sum(
+        terms = (
             _grouped_product(padded[cells], filters[tap], self.groups) for tap, cells in self.taps(places)
-        )  # type: ignore[return-value]
+        )
+        return sum(terms)  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -89,8 +96,10 @@ class ConvTranspose(Window):
 
     @property
     def phase_taps(self) -> Ints:
-        """The size of the plain convolution that gives the results a stride apart."""
-        return tuple(-(-span // stride) for span, stride in zip(self.spans, self.strides, strict=True))
+        """The size of the stride-1 convolution for one phase: the results that lie a stride apart."""
+        return tuple(
+            (span + stride - 1) // stride for span, stride in zip(self.spans, self.strides, strict=True)
+        )
 
     def result_space(self, space: Shape) -> Shape:
         axes = zip(space, self.before, self.after, self.spans, self.strides, strict=True)
@@ -115,13 +124,14 @@ class ConvTranspose(Window):
         for axis, (before, length) in enumerate(cuts, 1):
             wanted = np.arange(before, before + length)
             # The last cell of `whole` is beyond every window, so it supplies the added zeros.
-            result = result.take(np.where((wanted < 0) | (wanted >= result.shape[axis]), -1, wanted), axis)
+            is_outside = (wanted < 0) | (wanted >= result.shape[axis])
+            result = result.take(np.where(is_outside, -1, wanted), axis)
         return result
 
 
 @dataclass(frozen=True)
 class ConvFilterGradient(Window):
-    """(image, gradient of a `Conv`'s result): for each tap, the cells that it saw times that gradient."""
+    """The gradient of a `Conv`'s filters, from its image and the gradient of its result."""
 
     groups: int
 
@@ -152,8 +162,9 @@ class Pool(Window):
         start, places = identity(self.function, x.dtype), numbers(self.places(x.shape[1:-1]))
         padded = self.padded(x, start)
         result = np.full((len(x), *places, x.shape[-1]), start, x.dtype)
+        combine = np.add if self.function == "add" else np.maximum
         for _, cells in self.taps(places):
-            (np.add if self.function == "add" else np.maximum)(result, padded[cells], out=result)
+            combine(result, padded[cells], out=result)
         return result
 
 
@@ -168,7 +179,7 @@ def _grouped_product(x: np.ndarray, matrix: np.ndarray, groups: int) -> np.ndarr
 def same_padding(
     space: Shape, size: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int] | None = None
 ) -> tuple[Shape, Shape]:
-    """The padding that gives `ceil(length / stride)` places. An odd cell goes to the second of the pair."""
+    """The padding (before, after) that gives `ceil(length / stride)` places. An odd cell goes after."""
     axes = zip(space, size, strides, dilations or [1] * len(space), strict=True)
     totals = [
         dims.maximum((dims.ceildiv(length, stride) - 1) * stride + (taps - 1) * dilation + 1 - length, 0)
@@ -185,6 +196,7 @@ def _geometry(
     before: Sequence[Dim] | None = None,
     after: Sequence[Dim] | None = None,
 ) -> tuple[Ints, Ints, Ints, Shape, Shape]:
+    """The fields of a `Window`, checked and with defaults filled in."""
     rank = x.rank - 2
     if not dtypes.is_number(x.dtype):
         raise ModelError(f"cannot slide a window over {dtypes.name(x.dtype)} values")
@@ -247,10 +259,12 @@ def conv_filter_gradient(
 
 
 def reversed_filters(filters: Value, groups: int) -> Value:
-    """With channels and outputs in each other's place, group by group, as the transpose takes them."""
+    """A `Conv`'s filters as those of its `ConvTranspose`: channels and outputs swap within each group."""
     *size, channels, outputs = filters.shape
     by_group = relabel(filters, (*size, channels, groups, outputs // groups))
-    return flatten(transpose(by_group, [*range(len(size)), *range(len(size) + 2, len(size) - 1, -1)]), -2)
+    channel_axis, group_axis, output_axis = range(len(size), len(size) + 3)
+    swapped = transpose(by_group, [*range(len(size)), output_axis, group_axis, channel_axis])
+    return flatten(swapped, -2)
 
 
 def pool(function: str, x: Value, size: Sequence[Dim], **geometry: Any) -> Value:
@@ -261,7 +275,8 @@ def average_pool(x: Value, size: Sequence[Dim], **geometry: Any) -> Value:
     """Divides by the number of cells that lie inside the image."""
     wide = widen(x)
     sums = pool("add", wide, size, **geometry)
-    if all(amount == 0 for side in ("before", "after") for amount in geometry.get(side) or ()):
+    before, after = geometry.get("before") or (), geometry.get("after") or ()
+    if all(amount == 0 for amount in (*before, *after)):
         return cast(sums / dims.product(size), x.dtype)
     counts = pool("add", full((1, *x.shape[1:-1], 1), 1, wide.dtype), size, **geometry)
     return cast(sums / maximum(counts, 1), x.dtype)

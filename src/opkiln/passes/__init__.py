@@ -21,8 +21,12 @@ PASSES: list[Rule] = [
 
 
 def optimize(graph: Graph, everything: bool = True, first: Sequence[Rule] = ()) -> Graph:
-    """The passes that every compiling back end runs, after any of its own. `graph` is used up."""
+    """Simplifies, and with `everything` runs a back end's `first` rules and then `PASSES`.
+
+    The nodes of `graph` are reused, so the caller must not use it afterwards.
+    """
     graph = rewrite(graph, simplify, Guards(graph.guards))
-    for rule in (*first, *PASSES) if everything else ():
-        graph = rewrite(graph, rule)
+    if everything:
+        for rule in (*first, *PASSES):
+            graph = rewrite(graph, rule)
     return graph

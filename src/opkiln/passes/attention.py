@@ -12,7 +12,11 @@ import numpy as np
 from opkiln import ops
 from opkiln.graph import DType, Node, Op, TensorType, Value, current, dtypes
 from opkiln.graph.rewrite import Uses
+from opkiln.ops.arithmetic import aligned_shape
 from opkiln.passes.matching import operands_of, peel_views, through_views, with_number
+
+_Adjustment = tuple[str, list[Value]]
+"""Its name in `Attention.adjustments`, and its operands."""
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,16 @@ class Attention(Op):
     """(q, k, v, *operands of the adjustments). `k` is `[..., keys, depth]`, and all have one rank."""
 
     adjustments: tuple[str, ...]
-    """In order: "mul" and "add" take one operand; "keep" and "drop" a mask, then what replaces a score."""
+    """What is done to the scores, in order.
+
+    "mul" and "add" take one operand. "keep" and "drop" take a mask and a replacement: "keep" replaces the
+    scores where the mask is false, and "drop" where it is true.
+    """
     zero_nan: bool
     """Whether a row of weights that is NaN, as a wholly masked one is, counts as zeros."""
 
     def infer(self, q: Value, k: Value, v: Value, *operands: Value) -> TensorType:
-        columns = zip(q.shape[:-2], k.shape[:-2], v.shape[:-2], strict=True)
-        batch = tuple(next((dim for dim in column if dim != 1), 1) for column in columns)
+        batch = aligned_shape([q.shape[:-2], k.shape[:-2], v.shape[:-2]])
         return TensorType(q.dtype, (*batch, q.shape[-2], v.shape[-1]))
 
     def reference(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, *operands: np.ndarray) -> np.ndarray:
@@ -35,7 +42,9 @@ class Attention(Op):
             if adjustment in ("mul", "add"):
                 scores = ops.Elementwise(adjustment).reference(scores, next(rest))
             else:
-                scores = np.where(next(rest) == (adjustment == "keep"), scores, next(rest))
+                mask, replacement = next(rest), next(rest)
+                is_kept = mask if adjustment == "keep" else ~mask
+                scores = np.where(is_kept, scores, replacement)
         weights = ops.Softmax().reference(scores)
         return (np.where(np.isnan(weights), 0, weights) if self.zero_nan else weights) @ v
 
@@ -46,7 +55,10 @@ def recognise_attention(node: Node, uses: Uses, types: tuple[DType, ...] = (dtyp
         return None
     weights, v = node.inputs
     softmax = _before_zeroing_nan(weights, uses) or weights
-    if softmax.op != ops.Softmax() or uses[weights] != 1 or not (found := _unwind(softmax.inputs[0], uses)):
+    if softmax.op != ops.Softmax() or uses[weights] != 1:
+        return None
+    found = _trace_scores(softmax.inputs[0], uses)
+    if found is None:
         return None
     product, adjustments = found
     q, keys = _with_scale_on_queries(product.inputs[0], product.inputs[1], uses)
@@ -57,45 +69,53 @@ def recognise_attention(node: Node, uses: Uses, types: tuple[DType, ...] = (dtyp
         source for x in (product, softmax, node.output) if x.node for source in x.node.sources
     )
     op = Attention(tuple(name for name, _ in adjustments), zero_nan=softmax is not weights)
-    return builder.apply(
-        op, q, ops.move_axis(keys, -1, -2), v, *(x for _, operands in adjustments for x in operands)
-    )
+    adjustment_operands = [x for _, operands in adjustments for x in operands]
+    return builder.apply(op, q, ops.move_axis(keys, -1, -2), v, *adjustment_operands)
 
 
 def _before_zeroing_nan(weights: Value, uses: Uses) -> Value | None:
     """`x`, for `where(isnan(x), 0, x)`, which PyTorch exports after the softmax."""
-    if isinstance(weights.op, ops.Where):
-        test, zero, x = weights.inputs
-        is_nan = [operands_of(y, "equal") for y in operands_of(test, "not")] == [(x, x)]
-        if is_nan and ops.known_scalar(zero) == 0 and uses[x] == 2 and uses[test] == 1:
-            return x
-    return None
+    if not isinstance(weights.op, ops.Where):
+        return None
+    test, zero, x = weights.inputs
+    negated = operands_of(test, "not")
+    tests_for_nan = bool(negated) and operands_of(negated[0], "equal") == (x, x)
+    is_unshared = uses[x] == 2 and uses[test] == 1
+    return x if tests_for_nan and ops.known_scalar(zero) == 0 and is_unshared else None
 
 
-def _unwind(scores: Value, uses: Uses, depth: int = 6) -> tuple[Value, list[tuple[str, list[Value]]]] | None:
-    """The product that the scores start from, and what is done to it."""
+def _trace_scores(scores: Value, uses: Uses, depth: int = 6) -> tuple[Value, list[_Adjustment]] | None:
+    """The matmul that the scores start from, and the adjustments that lead from there to them."""
     if uses[scores] != 1 or depth == 0:
         return None
     if isinstance(scores.op, ops.MatMul):
         return scores, []
-    candidates: list[tuple[Value, str, list[Value]]] = []
-    if isinstance(scores.op, ops.Where):
-        mask, kept, dropped = scores.inputs
-        candidates = [(kept, "keep", [mask, dropped]), (dropped, "drop", [mask, kept])]
-    elif scores.op in (ops.Elementwise("add"), ops.Elementwise("mul")):
-        candidates = [(x, scores.op.name, [other]) for x, other in (scores.inputs, scores.inputs[::-1])]
-    elif (quotient := with_number(scores, "div"))[0] is not None and _is_moderate(quotient[1]):
-        candidates = [(scores.inputs[0], "mul", [1 / ops.widen(scores.inputs[1])])]
-    for x, name, operands in candidates:
-        if x.shape == scores.shape and (found := _unwind(x, uses, depth - 1)):
-            return found[0], [*found[1], (name, operands)]
+    for earlier, adjustment in _as_adjustments(scores):
+        if earlier.shape == scores.shape and (found := _trace_scores(earlier, uses, depth - 1)):
+            product, adjustments = found
+            return product, [*adjustments, adjustment]
     return None
 
 
-def _with_scale_on_queries(q: Value, keys: Value, uses: Uses) -> tuple[Value, Value]:
-    """Queries are packed anyway, and can be scaled on the way, while keys are best read where they lie.
+def _as_adjustments(scores: Value) -> list[tuple[Value, _Adjustment]]:
+    """Each way to read `scores` as an adjustment of earlier scores."""
+    if isinstance(scores.op, ops.Where):
+        mask, if_true, if_false = scores.inputs
+        return [(if_true, ("keep", [mask, if_false])), (if_false, ("drop", [mask, if_true]))]
+    for function in ("add", "mul"):
+        if operands := operands_of(scores, function):
+            a, b = operands
+            return [(a, (function, [b])), (b, (function, [a]))]
+    dividend, divisor = with_number(scores, "div")
+    if dividend is not None and _is_moderate(divisor):
+        return [(dividend, ("mul", [1 / ops.widen(scores.inputs[1])]))]
+    return []
 
-    The scale stays ahead of the product, which the model may have put it there to keep finite.
+
+def _with_scale_on_queries(q: Value, keys: Value, uses: Uses) -> tuple[Value, Value]:
+    """Moves a scaling of the keys to the queries, which are copied anyway, so that the keys need no copy.
+
+    The scaling stays before the product: the model may have put it there to keep the product finite.
     """
     (plain_q, q_scale), (plain_keys, k_scale) = _unscaled(q, uses), _unscaled(keys, uses)
     return (q, keys) if q_scale * k_scale == 1 else (plain_q * (q_scale * k_scale), plain_keys)
@@ -113,5 +133,5 @@ def _unscaled(x: Value, uses: Uses) -> tuple[Value, float]:
 
 
 def _is_moderate(number: float | None) -> bool:
-    """Whether it is so far from the ends of the range that its reciprocal, or its square, is too."""
+    """Whether it is far enough from 0 and infinity that its reciprocal and its square are safe too."""
     return number is not None and 2**-12 < abs(number) < 2**12

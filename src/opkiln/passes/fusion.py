@@ -1,7 +1,8 @@
 """Groups the nodes that one kernel can compute without storing anything in between.
 
 A group has one result. It holds elementwise nodes and gathers of that result's shape, and at most one
-*anchor*: a node with a kernel of its own, such as a matmul, whose store then evaluates the rest.
+*anchor*: a node with a kernel of its own, such as a matmul, whose *epilogue* then evaluates the rest.
+The graph is walked backward, and a node joins a group if that group is its only reader.
 """
 
 from collections import defaultdict
@@ -35,24 +36,33 @@ def fuse(
     for node in reversed(graph.nodes):
         if node.is_constant:
             continue
-        anchors, group = is_anchor(node), None
-        if anchors or is_elementwise(node):
-            group = _group_to_join(node, readers[node.output], anchors)
+        node_is_anchor = is_anchor(node)
+        group = None
+        if node_is_anchor or is_elementwise(node):
+            group = _group_to_join(node, readers[node.output], node_is_anchor)
             if group is None:
-                items.append(group := Group([]))
+                group = Group([])
+                items.append(group)
             group.nodes.insert(0, node)
-            group.anchor = node if anchors else group.anchor
+            if node_is_anchor:
+                group.anchor = node
         else:
             items.append(node)
         for position, x in enumerate(node.inputs):
-            # A gather reads its data, and the indices into anything but a vector, at other places.
-            in_place = not isinstance(node.op, ops.Take) or (position == 1 and node.inputs[0].rank == 1)
-            readers[x].add(group if in_place and not anchors else None)
+            can_absorb = not node_is_anchor and _reads_same_index(node, position)
+            readers[x].add(group if can_absorb else None)
     return items[::-1]
 
 
-def _group_to_join(node: Node, readers: set[Group | None], anchors: bool) -> Group | None:
+def _reads_same_index(node: Node, position: int) -> bool:
+    """Whether each element of the result reads only that element of this input."""
+    if not isinstance(node.op, ops.Take):
+        return True
+    return position == 1 and node.inputs[0].rank == 1  # the indices into a vector have the result's shape
+
+
+def _group_to_join(node: Node, readers: set[Group | None], node_is_anchor: bool) -> Group | None:
     group = next(iter(readers)) if len(readers) == 1 else None
     if group is None or group.result.shape != node.output.shape or len(group.nodes) >= _MAX_NODES:
         return None
-    return None if anchors and group.anchor else group
+    return None if node_is_anchor and group.anchor else group

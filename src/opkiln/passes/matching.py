@@ -12,10 +12,12 @@ def operands_of(value: Value | None, function: str) -> tuple[Value, ...]:
 def with_number(value: Value | None, function: str) -> tuple[Value, float] | tuple[None, None]:
     """For `x <function> number` (either way round, if the function commutes): x and the number."""
     operands = operands_of(value, function)
-    for x, other in (
-        (operands, operands[::-1] if function in ("add", "mul") else operands) if operands else ()
-    ):
-        if (number := ops.known_scalar(other)) is not None and value is not None and x.shape == value.shape:
+    if value is None or not operands:
+        return None, None
+    orders = [operands, operands[::-1]] if function in ("add", "mul") else [operands]
+    for x, other in orders:
+        number = ops.known_scalar(other)
+        if number is not None and x.shape == value.shape:
             return x, number
     return None, None
 
@@ -35,20 +37,25 @@ def peel_views(value: Value) -> tuple[Value, list[Value]]:
 
 
 def behind_views(value: Value, kind: type[ops.Pointwise]) -> list[Value] | None:
-    """If `value` is a view of a `kind` node's result: operands for which that node would give `value`."""
+    """Reads `value = views(op(x, *parameters))` as `op(views(x), *parameters)`, and returns those operands.
+
+    None if `op` is not of this `kind`, or the parameters cannot be moved through the views.
+    """
     source, views = peel_views(value)
     if not isinstance(source.op, kind) or source.inputs[0].shape != source.shape:
         return None
     operands = list(source.inputs)
     for view in views:
-        if not (operands := _viewed_operands(operands, view)):
+        operands = _viewed_operands(operands, view)
+        if not operands:
             return None
     return operands
 
 
 def _viewed_operands(operands: list[Value], view: Value) -> list[Value]:
     """Empty if the parameters, such as scales, cannot follow the view."""
-    op, (x, *parameters) = view.op, operands
+    op = view.op
+    x, *parameters = operands
     assert op is not None
     if all(parameter.size == 1 for parameter in parameters):
         return [current().apply(op, x), *(ops.relabel(parameter, ()) for parameter in parameters)]
@@ -60,7 +67,7 @@ def _viewed_operands(operands: list[Value], view: Value) -> list[Value]:
 
 
 def spread_operands(x: Value, kind: type[ops.Pointwise]) -> list[Value] | None:
-    """If `x` is a view of a `kind` node's result: each operand, as it applies to every element of `x`."""
+    """Like `behind_views`, but every operand is first broadcast to the full shape, so any views will do."""
     source, views = peel_views(x)
     if not isinstance(source.op, kind):
         return None

@@ -4,6 +4,8 @@ d = x - mean(x)                       (left out for RMS)
 y = d / sqrt(mean(d * d) + epsilon)   (or d times the reciprocal)
 """
 
+import itertools
+
 from opkiln import ops
 from opkiln.graph import Node, Value, dtypes
 from opkiln.graph.rewrite import Uses
@@ -15,13 +17,17 @@ def recognise_normalization(node: Node, uses: Uses) -> Value | None:
     if node.output.dtype not in (dtypes.float32, dtypes.float64):
         return None
     for deviation, root in _as_quotients(node.output):
-        variance, epsilon = with_number(next(iter(operands_of(root, "sqrt")), None), "add")
+        radicand = operands_of(root, "sqrt")
+        if not radicand:
+            continue
+        variance, epsilon = with_number(radicand[0], "add")
         squares, axis = _as_mean(variance)
         if epsilon is None or operands_of(squares, "mul") != (deviation, deviation):
             continue
-        x, mean = operands_of(deviation, "sub") or (None, None)
-        if x is not None and _as_mean(mean) == (x, axis):
-            return _normalize(x, axis, epsilon, center=True)
+        if difference := operands_of(deviation, "sub"):
+            x, mean = difference
+            if _as_mean(mean) == (x, axis):
+                return _normalize(x, axis, epsilon, center=True)
         return _normalize(deviation, axis, epsilon, center=False)
     return None
 
@@ -31,21 +37,22 @@ def _normalize(x: Value, axis: int, epsilon: float, center: bool) -> Value:
 
 
 def _as_quotients(value: Value) -> list[tuple[Value, Value]]:
+    """Each way to read `value` as (dividend, divisor): `a / b`, or `a * (1 / b)` in either order."""
     if operands := operands_of(value, "div"):
         return [(operands[0], operands[1])]
-    factors = operands_of(value, "mul")
-    return [
-        (x, reciprocal[1])
-        for x, other in ((factors, factors[::-1]) if factors else ())
-        if (reciprocal := operands_of(other, "div")) and ops.known_scalar(reciprocal[0]) == 1
-    ]
+    quotients = []
+    for x, other in itertools.permutations(operands_of(value, "mul"), 2):
+        reciprocal = operands_of(other, "div")
+        if reciprocal and ops.known_scalar(reciprocal[0]) == 1:
+            quotients.append((x, reciprocal[1]))
+    return quotients
 
 
 def _as_mean(value: Value | None) -> tuple[Value | None, int]:
     """What `value` is the mean of, and along which axis."""
     total, count = with_number(value, "div")
     if total is not None and isinstance(op := total.op, ops.Reduce) and op.function == "add":
-        (x,), (axis, *others) = total.inputs, op.axes
-        if not others and x.shape[axis] == count:
-            return x, axis
+        (x,) = total.inputs
+        if len(op.axes) == 1 and x.shape[op.axes[0]] == count:
+            return x, op.axes[0]
     return None, 0

@@ -2,9 +2,11 @@
 
     matmul(dequantize(a, sa, za), dequantize(b, sb, zb))  ->  float(matmul(a - za, b - zb)) * (sa * sb)
 
-The sums are then exact. A bias, an activation and the `quantize` that follow fuse into the kernel's store.
+The sums are then exact. A bias, an activation and the `quantize` that follow fuse into the epilogue.
 Products of dequantized float8 get the same form, with float32 sums.
 """
+
+from typing import NamedTuple
 
 from opkiln import ops
 from opkiln.graph import Node, Value, current, dims, dtypes
@@ -16,38 +18,53 @@ _MAX_DEPTH = (1 << 31) // 255**2
 """With more terms, a sum could overflow int32."""
 
 
+class _ScaledFloat8(NamedTuple):
+    codes: Value
+    scale: Value
+
+
 def float8_products(node: Node, uses: Uses) -> Value | None:
     """Moves the scales of float8 operands behind the product, so that a kernel can read those as they are."""
     if node.is_constant or not isinstance(node.op, ops.MatMul | ops.Conv | ops.ConvTranspose):
         return None
-    (a, b), (left, right) = node.inputs, map(_scaled_float8, node.inputs)
-    by_row = isinstance(node.op, ops.MatMul) and left and left[1].shape[-1:] == (1,)
-    left = left if left and (left[1].size == 1 or by_row) else None
-    right = right if right and is_row(right[1]) else None
+    a, b = node.inputs
+    left, right = _scaled_float8(a), _scaled_float8(b)
+    # A scale can move only if it is the same for all the terms of each sum.
+    by_row = isinstance(node.op, ops.MatMul) and left is not None and left.scale.shape[-1:] == (1,)
+    if left and not (left.scale.size == 1 or by_row):
+        left = None
+    if right and not is_row(right.scale):
+        right = None
     if not (left or right) or dtypes.arithmetic_type(node.output.dtype) != dtypes.float32:
         return None
-    sums = current().apply(node.op, ops.widen(left[0] if left else a), ops.widen(right[0] if right else b))
+    sums = current().apply(
+        node.op, ops.widen(left.codes if left else a), ops.widen(right.codes if right else b)
+    )
     if left:
-        sums *= ops.widen(left[1] if by_row else ops.relabel(left[1], ()))
+        sums *= ops.widen(left.scale if by_row else ops.relabel(left.scale, ()))
     if right:
-        sums *= ops.widen(ops.along(right[1], -1, sums.rank))
+        sums *= ops.widen(ops.along(right.scale, -1, sums.rank))
     return ops.cast(sums, node.output.dtype)
 
 
-def _scaled_float8(x: Value) -> tuple[Value, Value] | None:
+def _scaled_float8(x: Value) -> _ScaledFloat8 | None:
     """The codes and the scale behind a dequantized operand whose zero point is 0."""
     if x.dtype == dtypes.float32 and (widened := behind_views(x, ops.Cast)):
         (x,) = widened
-    operands = behind_views(x, ops.Dequantize) or (x.is_constant and spread_operands(x, ops.Dequantize))
+    operands = behind_views(x, ops.Dequantize)
+    if not operands and x.is_constant:
+        operands = spread_operands(x, ops.Dequantize)
     if not operands or operands[0].dtype not in dtypes.FLOAT8 or not dtypes.is_float(x.dtype):
         return None
     codes, scale, zero = operands
     if not zero.is_constant or evaluate(zero).astype(bool).any():
         return None
-    if x.is_constant and x.size != 0 and not is_row(scale):  # views may have hidden that it is one
+    if x.is_constant and x.size != 0 and not is_row(scale):
+        # Its rows may all be equal, if it was broadcast on its way through the views.
         rows = evaluate(scale).reshape(-1, dims.example(scale.shape[-1]))
-        scale = ops.along(ops.constant(rows[0].copy()), -1, x.rank) if (rows == rows[0]).all() else scale
-    return codes, scale
+        if (rows == rows[0]).all():
+            scale = ops.along(ops.constant(rows[0].copy()), -1, x.rank)
+    return _ScaledFloat8(codes, scale)
 
 
 def integer_products(node: Node, uses: Uses) -> Value | None:

@@ -1,9 +1,19 @@
-"""Matmul, convolution and its two gradients as one kind of loop nest over operands that stay as stored.
+"""Matmul, convolution and its two gradients as one kind of loop nest, over operands in their stored layout.
 
     for each index of every loop:  result[...] += left[...] * right[...]
 
 Every loop moves through each tensor by a fixed stride, so layouts, groups, strides and dilations are all
-just numbers. Loops may also slide along a spatial axis of the left operand, which is zero beyond its ends.
+just numbers. A loop's `Role` says which operands it moves through. A forward convolution is:
+
+    loop                  role    left (the image)      right (the filters)   result
+    group                 BOTH    moves                 moves                 moves
+    batch, each position  LEFT    moves                                       moves
+    output channel        RIGHT                         moves                 moves
+    channel, each tap     SUM     moves                 moves
+
+A *tap* is one position in the filter. The position loop and the tap loop of a spatial axis together *slide* a
+window along the image. Where that window can reach into the padding, the nest has an `Edge` for the axis,
+and a kernel must read zeros beyond it.
 """
 
 from __future__ import annotations
@@ -24,6 +34,8 @@ from opkiln.passes.matching import behind_views
 
 Product = ops.MatMul | ops.Conv | ops.ConvTranspose | ops.ConvFilterGradient
 _MAX_PHASES = 1024
+_LONG_RUN = 16
+"""Contiguous reads of this many elements count as good as any longer ones."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +57,13 @@ class Contraction(Op):
 
 
 def before_widening(x: Value) -> Value:
+    """The narrow float that a float32 value was cast from, or else the value itself."""
     widened = behind_views(x, ops.Cast) if x.dtype == dtypes.float32 else None
     return widened[0] if widened and _is_narrow(widened[0].dtype) else x
 
 
 def as_stored(x: Value) -> tuple[Value, DType | None]:
-    """What a float32 operand was widened from, and the type that this was rounded to on the way."""
+    """An operand as it lies in memory, and any type that the graph rounds it to before the product."""
     x = before_widening(x)
     rounded = behind_views(x, ops.SaturatingCast)
     if rounded and (_is_narrow(rounded[0].dtype) or rounded[0].dtype == dtypes.float32):
@@ -59,9 +72,12 @@ def as_stored(x: Value) -> tuple[Value, DType | None]:
 
 
 def has_float8(*operands: Value) -> bool:
-    return any(
-        dtype in dtypes.FLOAT8 for x, rounded in map(as_stored, operands) for dtype in (x.dtype, rounded)
-    )
+    """Whether any is stored as float8, or rounded to it."""
+    for operand in operands:
+        stored, round_to = as_stored(operand)
+        if stored.dtype in dtypes.FLOAT8 or round_to in dtypes.FLOAT8:
+            return True
+    return False
 
 
 def _is_narrow(dtype: DType) -> bool:
@@ -69,10 +85,12 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def has_fixed_phases(product: Product) -> bool:
-    """Whether it can be a `Contraction`, which takes a launch for each phase of a transposed convolution."""
+    """Whether it can be a `Contraction`. A transposed convolution takes a launch for each phase."""
     if not isinstance(product, ops.ConvTranspose):
         return True
-    phases = math.prod(stride for axis, stride in enumerate(product.strides) if not _tiles(product, axis))
+    phases = math.prod(
+        stride for axis, stride in enumerate(product.strides) if not _windows_abut(product, axis)
+    )
     return phases <= _MAX_PHASES and all(isinstance(cut, int) for cut in product.before)
 
 
@@ -82,7 +100,7 @@ def contract(product: Product, left: Value, right: Value, direct: bool = False) 
 
 
 class Role(enum.Enum):
-    """The operands that a loop of the result moves through, or that the loop is summed over."""
+    """Which operands a loop moves through. Only a `SUM` loop does not move through the result."""
 
     BOTH = enum.auto()
     LEFT = enum.auto()
@@ -91,6 +109,8 @@ class Role(enum.Enum):
 
 
 class Move(NamedTuple):
+    """Each iteration of a loop goes `step` elements along `axis`."""
+
     axis: int
     step: Dim = 1
 
@@ -100,15 +120,20 @@ class NestLoop:
     role: Role
     extent: Dim
     left: Dim = 0
-    """The stride in that operand, as is `right`."""
+    """Its stride in the left operand."""
     right: Dim = 0
+    """Its stride in the right operand."""
     result: Move | None = None
     slide: Move | None = None
-    """Its axis counts the nest's `edges`."""
+    """How it moves along an axis that has padding. Here `axis` is an index into the nest's `edges`."""
+
+    def stride(self, side: str) -> Dim:
+        """In the "left" or the "right" operand."""
+        return self.left if side == "left" else self.right
 
 
 class Edge(NamedTuple):
-    """A spatial axis along which a nest may leave the left operand."""
+    """A spatial axis of the left operand. Coordinates begin at `start`; outside `0:length` is padding."""
 
     start: Dim
     length: Dim
@@ -118,7 +143,7 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Nest:
-    """The operands' offsets are those for the first pass of every loop."""
+    """The operands' offsets, and `result_starts`, are those of the first iteration of every loop."""
 
     loops: tuple[NestLoop, ...]
     left: Strided
@@ -130,7 +155,7 @@ class Nest:
         return [loop for loop in self.loops if loop.role is role]
 
     def along(self, loops: Sequence[NestLoop], x: Strided) -> Strided:
-        """A tensor of the result's shape, with one axis for each of these loops."""
+        """A view of `x`, which has the result's shape, with one axis for each of these loops."""
         strides = (x.strides[loop.result.axis] * loop.result.step if loop.result else 0 for loop in loops)
         return replace(x.window(self.result_starts, extents(loops)), strides=tuple(strides))
 
@@ -140,7 +165,7 @@ def extents(loops: Sequence[NestLoop]) -> Shape:
 
 
 def nests(product: Product | ops.Pool, left: Strided, right: Strided, shape: Shape) -> list[Nest]:
-    """Together they write each element of a result of that shape once. No loop has just one pass."""
+    """Nests that together write each element of the result once. Loops of one iteration are left out."""
     match product:
         case ops.MatMul():
             found = [_matmul(left, right, shape)]
@@ -159,7 +184,12 @@ def _matmul(a: Strided, b: Strided, shape: Shape) -> Nest:
     rank, loops = len(shape), []
     a_strides, b_strides = (x.stretched((*shape[:-2], *x.shape[-2:])).strides for x in (a, b))
     for axis, (extent, left, right) in enumerate(zip(shape[:-2], a_strides, b_strides, strict=False)):
-        role = Role.LEFT if right == 0 else Role.RIGHT if left == 0 else Role.BOTH
+        if right == 0:
+            role = Role.LEFT
+        elif left == 0:
+            role = Role.RIGHT
+        else:
+            role = Role.BOTH
         loops.append(NestLoop(role, extent, left, right, Move(axis)))
     loops += [
         NestLoop(Role.LEFT, shape[-2], left=a.strides[-2], result=Move(rank - 2)),
@@ -172,8 +202,8 @@ def _matmul(a: Strided, b: Strided, shape: Shape) -> Nest:
 class _Slide(NamedTuple):
     """The two loops along a spatial axis, with how far each moves in the image, and where they start."""
 
-    place: NestLoop
-    place_step: int
+    position: NestLoop
+    position_step: int
     tap: NestLoop
     tap_step: int
     start: Dim
@@ -193,7 +223,7 @@ def _window_slides(op: ops.Window, shape: Shape, tap_strides: Shape) -> list[_Sl
 
 
 def _conv(op: ops.Conv, image: Strided, filters: Strided, shape: Shape) -> Nest:
-    return _filtering(
+    return _convolution_nest(
         _window_slides(op, shape, filters.strides), op.groups, image, filters, (0,) * len(shape)
     )
 
@@ -210,50 +240,68 @@ def _pool(op: ops.Pool, image: Strided, shape: Shape) -> Nest:
 
 
 def _phases(op: ops.ConvTranspose, image: Strided, filters: Strided, shape: Shape) -> Iterator[Nest]:
-    """Results a stride apart are reached by the same taps, so each such phase is a plain convolution."""
-    along = [
+    """A *phase* is the results that lie a stride apart. The same taps reach them all, as in a plain `Conv`.
+
+    With stride 2 and 3 taps, the even results come from taps 0 and 2, and the odd ones from tap 1.
+    """
+    by_axis = [
         list(_phases_along(op, axis, shape[1 + axis], filters.strides[axis])) for axis in range(len(op.size))
     ]
-    for phase in itertools.product(*along):
-        slides, first_results, first_taps = zip(*phase, strict=True)
+    for phase in itertools.product(*by_axis):
+        slides = [axis.slide for axis in phase]
+        first_taps = [axis.first_tap for axis in phase]
+        first_results = [axis.first_result for axis in phase]
         taps = filters.window((*first_taps, 0, 0), filters.shape)
-        yield _filtering(list(slides), op.groups, image, taps, (0, *first_results, 0))
+        yield _convolution_nest(slides, op.groups, image, taps, (0, *first_results, 0))
 
 
-def _phases_along(
-    op: ops.ConvTranspose, axis: int, length: Dim, tap_stride: Dim
-) -> Iterator[tuple[_Slide, int, int]]:
-    """Each with its first result and its first tap."""
+class _AxisPhase(NamedTuple):
+    slide: _Slide
+    first_result: int
+    first_tap: int
+
+
+def _phases_along(op: ops.ConvTranspose, axis: int, length: Dim, tap_stride: Dim) -> Iterator[_AxisPhase]:
     size, stride, dilation = op.size[axis], op.strides[axis], op.dilations[axis]
-    if _tiles(op, axis):  # the taps then just make more columns
+    if _windows_abut(op, axis):
+        # Each result comes from one tap, so the taps act as more output channels, in a single phase.
+        position = NestLoop(Role.LEFT, length // stride, result=Move(1 + axis, stride))
         tap = NestLoop(Role.RIGHT, size, right=tap_stride, result=Move(1 + axis))
-        yield _Slide(NestLoop(Role.LEFT, length // stride, result=Move(1 + axis, stride)), 1, tap, 0, 0), 0, 0
+        yield _AxisPhase(_Slide(position, 1, tap, tap_step=0, start=0), first_result=0, first_tap=0)
         return
-    apart = stride // math.gcd(stride, dilation)
-    for first in range(int(min(dims.bounds(length)[1], stride))):
-        reach = first + dims.example(op.before[axis])
-        taps = [tap for tap in range(size) if (reach - tap * dilation) % stride == 0]
-        place = NestLoop(Role.LEFT, dims.ceildiv(length - first, stride), result=Move(1 + axis, stride))
-        tap, first_tap = NestLoop(Role.SUM, len(taps), right=tap_stride * apart), taps[0] if taps else 0
-        start = (reach - first_tap * dilation) // stride
-        yield _Slide(place, 1, tap, -apart * dilation // stride, start), first, first_tap
+    tap_spacing = stride // math.gcd(stride, dilation)
+    _, max_length = dims.bounds(length)
+    for first_result in range(int(min(max_length, stride))):
+        uncropped = first_result + dims.example(op.before[axis])
+        taps = [tap for tap in range(size) if (uncropped - tap * dilation) % stride == 0]
+        first_tap = taps[0] if taps else 0
+        count = dims.ceildiv(length - first_result, stride)
+        position = NestLoop(Role.LEFT, count, result=Move(1 + axis, stride))
+        tap = NestLoop(Role.SUM, len(taps), right=tap_stride * tap_spacing)
+        tap_step = -tap_spacing * dilation // stride  # a later tap reads an earlier cell of the image
+        start = (uncropped - first_tap * dilation) // stride
+        yield _AxisPhase(_Slide(position, 1, tap, tap_step, start), first_result, first_tap)
 
 
-def _tiles(op: ops.ConvTranspose, axis: int) -> bool:
+def _windows_abut(op: ops.ConvTranspose, axis: int) -> bool:
     """Whether the windows cover the result along this axis with no gap or overlap, as image patches do."""
     return op.size[axis] == op.spans[axis] == op.strides[axis] and op.before[axis] == op.after[axis] == 0
 
 
-def _filtering(slides: list[_Slide], groups: int, image: Strided, filters: Strided, starts: Shape) -> Nest:
-    last, (channels, outputs) = len(starts) - 1, (filters.shape[-2], filters.shape[-1] // groups)
+def _group_loop(groups: int, channels: Dim, outputs: Dim, image: Strided, right: Strided) -> NestLoop:
+    """`channels` and `outputs` are those of one group."""
+    last_axis = len(image.shape) - 1
+    left_stride, right_stride = channels * image.strides[-1], outputs * right.strides[-1]
+    return NestLoop(Role.BOTH, groups, left_stride, right_stride, Move(last_axis, outputs))
+
+
+def _convolution_nest(
+    slides: list[_Slide], groups: int, image: Strided, filters: Strided, starts: Shape
+) -> Nest:
+    last = len(starts) - 1
+    channels, outputs = filters.shape[-2], filters.shape[-1] // groups
     loops = (
-        NestLoop(
-            Role.BOTH,
-            groups,
-            channels * image.strides[-1],
-            outputs * filters.strides[-1],
-            Move(last, outputs),
-        ),
+        _group_loop(groups, channels, outputs, image, filters),
         NestLoop(Role.LEFT, image.shape[0], left=image.strides[0], result=Move(0)),
         NestLoop(Role.RIGHT, outputs, right=filters.strides[-1], result=Move(last)),
         NestLoop(Role.SUM, channels, image.strides[-1], filters.strides[-2]),
@@ -262,15 +310,11 @@ def _filtering(slides: list[_Slide], groups: int, image: Strided, filters: Strid
 
 
 def _filter_gradient(op: ops.ConvFilterGradient, image: Strided, grad: Strided, shape: Shape) -> Nest:
-    last, (channels, outputs) = len(shape) - 1, (shape[-2], shape[-1] // op.groups)
+    """Here the batch and the positions are summed over, and the taps move through the result."""
+    last = len(shape) - 1
+    channels, outputs = shape[-2], shape[-1] // op.groups
     loops = (
-        NestLoop(
-            Role.BOTH,
-            op.groups,
-            channels * image.strides[-1],
-            outputs * grad.strides[-1],
-            Move(last, outputs),
-        ),
+        _group_loop(op.groups, channels, outputs, image, grad),
         NestLoop(Role.LEFT, channels, left=image.strides[-1], result=Move(last - 1)),
         NestLoop(Role.RIGHT, outputs, right=grad.strides[-1], result=Move(last)),
         NestLoop(Role.SUM, image.shape[0], image.strides[0], grad.strides[0]),
@@ -289,18 +333,20 @@ def _filter_gradient(op: ops.ConvFilterGradient, image: Strided, grad: Strided, 
 
 
 def _with_slides(nest: Nest, slides: list[_Slide]) -> Nest:
-    image, loops, edges = nest.left, list(nest.loops), list[Edge]()
+    """Adds the loops of each spatial axis, and an edge unless the window provably stays inside the image."""
+    image, loops = nest.left, list(nest.loops)
+    edges: list[Edge] = []
     for slide, length, stride in zip(slides, image.shape[1:], image.strides[1:], strict=False):
         tap_reach = (dims.example(slide.tap.extent) - 1) * slide.tap_step
         lowest = slide.start + min(tap_reach, 0)
-        highest = slide.start + max(tap_reach, 0) + (slide.place.extent - 1) * slide.place_step
-        leaves = not (dims.at_most(0, lowest) and dims.at_most(highest, length - 1))
-        for loop, step in ((slide.place, slide.place_step), (slide.tap, slide.tap_step)):
-            loops.append(replace(loop, left=step * stride, slide=Move(len(edges), step) if leaves else None))
-        if leaves:
-            edges.append(
-                Edge(slide.start, length, all(dims.at_most(x, 1 << 29) for x in (-lowest, highest, length)))
-            )
+        highest = slide.start + max(tap_reach, 0) + (slide.position.extent - 1) * slide.position_step
+        has_edge = not (dims.at_most(0, lowest) and dims.at_most(highest, length - 1))
+        for loop, step in ((slide.position, slide.position_step), (slide.tap, slide.tap_step)):
+            move = Move(len(edges), step) if has_edge else None
+            loops.append(replace(loop, left=step * stride, slide=move))
+        if has_edge:
+            is_small = all(dims.at_most(x, 1 << 29) for x in (-lowest, highest, length))
+            edges.append(Edge(slide.start, length, is_small))
     origin = image.window((0, *(slide.start for slide in slides), 0), image.shape)
     return replace(nest, loops=tuple(loops), left=origin, edges=tuple(edges))
 
@@ -309,45 +355,47 @@ def merged(loops: Sequence[NestLoop], side: str) -> list[NestLoop]:
     """The loops as the "left" or "right" operand sees them: neighbours that it walks as one are joined."""
     joined: list[NestLoop] = []
     for loop in loops:
-        loop = loop if side == "left" else replace(loop, slide=None)
-        outer = joined[-1] if joined else None
-        if (
-            outer
-            and not (outer.slide or loop.slide)
-            and getattr(outer, side) == getattr(loop, side) * loop.extent
-        ):
-            loop = replace(loop, extent=joined.pop().extent * loop.extent)
+        if side == "right":
+            loop = replace(loop, slide=None)  # only the left operand has edges
+        if joined and _can_merge(joined[-1], loop, side):
+            outer = joined.pop()
+            loop = replace(loop, extent=outer.extent * loop.extent)
         joined.append(loop)
     return joined
 
 
+def _can_merge(outer: NestLoop, inner: NestLoop, side: str) -> bool:
+    if outer.slide or inner.slide:
+        return False
+    return outer.stride(side) == inner.stride(side) * inner.extent
+
+
 def distance(stride: Dim) -> float:
-    """For ordering loops, innermost last. Any order is right, so typical sizes may decide."""
+    """A stride as a sort key, with 0 as infinite. Any loop order is correct, so typical sizes decide."""
     return abs(dims.typical(stride)) or math.inf
 
 
 def summed_loops(nest: Nest) -> list[NestLoop]:
-    """In the order of the operand that they run through most nearly element by element."""
+    """The `SUM` loops, in the memory order of whichever operand gives the longer contiguous reads."""
     loops = nest.of(Role.SUM)
 
     def ordered(side: str) -> list[NestLoop]:
-        return sorted(loops, key=lambda loop: (-distance(getattr(loop, side)), dims.typical(loop.extent)))
+        return sorted(loops, key=lambda loop: (-distance(loop.stride(side)), dims.typical(loop.extent)))
 
     return max(map(ordered, ("left", "right")), key=_locality)
 
 
 def _locality(loops: list[NestLoop]) -> tuple[int, ...]:
-    return tuple(sorted(min(run_length(loops, side), _LONG_RUN) for side in ("left", "right")))[::-1]
-
-
-_LONG_RUN = 16
+    """The operands' run lengths, the longer first."""
+    runs = [min(run_length(loops, side), _LONG_RUN) for side in ("left", "right")]
+    return max(runs), min(runs)
 
 
 def run_length(loops: Sequence[NestLoop], side: str) -> int:
     """How many consecutive elements of an operand the innermost loops read, at typical sizes."""
     length = 1
     for loop in reversed(loops):
-        if dims.typical(getattr(loop, side)) != length:
+        if dims.typical(loop.stride(side)) != length:
             break
         length *= dims.typical(loop.extent)
     return length

@@ -30,7 +30,8 @@ def product_flops(op: Op, left: Value, right: Value) -> Dim:
 
 def touched(node: Node) -> tuple[Value, ...]:
     """The values that the node reads or writes in full. A gather reads only what it takes."""
-    return (*node.inputs[isinstance(node.op, ops.Take) :], *node.outputs)
+    inputs = node.inputs[1:] if isinstance(node.op, ops.Take) else node.inputs
+    return (*inputs, *node.outputs)
 
 
 def traffic(node: Node) -> Dim:

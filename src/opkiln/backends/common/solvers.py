@@ -24,13 +24,13 @@ class Convolution:
     op: Windowed
     image: Ints
     other: Ints
-    """The filters, or for their gradient that of the result."""
+    """The filters. For a filter gradient, the gradient of the convolution's result."""
     types: tuple[DType, ...]
     """Of the two operands in memory."""
     layout: str = IN_GRAPH
-    """Or "NCHW" or "NHWC" for a call on arrays."""
+    """`IN_GRAPH`, or "NCHW" or "NHWC" for a call on arrays."""
     stored_filters: bool = False
-    """Whether they can be packed once for all calls."""
+    """Whether the filters are constants, which can be packed once for all calls."""
     needs_exact: bool = False
     """Whether the rounding of a solver that is not exact would show."""
     dynamic_key: str | None = None
@@ -38,7 +38,7 @@ class Convolution:
 
     @classmethod
     def of(cls, op: Windowed, image: Value, other: Value) -> Self:
-        """A graph's node. Its dynamic dims get typical sizes, so that no call decides for the later ones."""
+        """For a graph's node. Dynamic dims get typical sizes, so the choice depends on no call."""
         types = tuple(as_stored(x)[0].dtype for x in (image, other))
         image_shape, other_shape = (tuple(map(_typical_extent, x.shape)) for x in (image, other))
         typical = cls(

@@ -15,8 +15,8 @@ import platformdirs
 from opkiln.errors import InputError
 
 VERSION = 1
-_APPLICATION = int.from_bytes(b"kiln")
-_PATIENCE = 30
+_APPLICATION_ID = int.from_bytes(b"kiln")
+_LOCK_TIMEOUT = 30
 """Seconds to wait for another process's transaction."""
 
 _TABLE = """
@@ -56,7 +56,7 @@ def record(processor: str, timings: Mapping[str, Mapping[str, float]]) -> None:
     with _transaction("IMMEDIATE") as db:
         if not _has_table(db):
             db.execute(_TABLE)
-            db.execute(f"PRAGMA application_id = {_APPLICATION}")
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             db.execute(f"PRAGMA user_version = {VERSION}")
         for problem, seconds in timings.items():
             db.execute("DELETE FROM timings WHERE processor = ? AND problem = ?", (processor, problem))
@@ -67,7 +67,7 @@ def record(processor: str, timings: Mapping[str, Mapping[str, float]]) -> None:
 @contextmanager
 def _transaction(mode: str) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(sqlite3.connect(location(), _PATIENCE, isolation_level=None)) as db:
+        with closing(sqlite3.connect(location(), _LOCK_TIMEOUT, isolation_level=None)) as db:
             db.execute(f"BEGIN {mode}")
             yield db
             db.execute("COMMIT")
@@ -82,7 +82,7 @@ def _has_table(db: sqlite3.Connection) -> bool:
     application, version = (
         db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
     )
-    if application != _APPLICATION:
+    if application != _APPLICATION_ID:
         raise sqlite3.DatabaseError("it belongs to another program")
     if version != VERSION:
         raise sqlite3.DatabaseError(f"its format is version {version}, and this opkiln knows {VERSION}")

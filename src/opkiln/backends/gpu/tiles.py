@@ -71,7 +71,7 @@ def block_axis(extents: Shape, start: Block, shape: BlockShape, axis: int) -> Ax
 
 
 def block_starts(writer: KernelWriter, total: Dim, step: int) -> Iterator[Block]:
-    """A loop over `range(0, total, step)`. For one block there is no loop, so later passes reuse its loads."""
+    """A loop over `range(0, total, step)`. One block needs no loop, so later passes reuse its loads."""
     if isinstance(total, int) and 0 < total <= step:
         return iter([writer.dim(0)])
     return writer.range(writer.dim(0), writer.dim(total), step)

@@ -1,4 +1,4 @@
-"""The reference back end: each node through its NumPy twin, with no pass run. Slow and plain."""
+"""The reference back end: it runs each node's NumPy `reference`, with no passes. Slow and plain."""
 
 import time
 from collections.abc import Callable, Sequence

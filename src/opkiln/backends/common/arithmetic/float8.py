@@ -1,4 +1,12 @@
-"""Conversions between float32 and the four float8 types, in bit operations."""
+"""Conversions between float32 and the four float8 types, in bit operations.
+
+A *code* is the eight bits of a value: a sign, an exponent and a mantissa. A *binade* is the values between
+two powers of two. The types differ in their special codes:
+
+    e5m2                 infinities and NaNs, as in float16
+    e4m3fn               no infinity; 0x7F and 0xFF are NaN
+    e4m3fnuz, e5m2fnuz   no infinity and no negative zero; 0x80 is NaN
+"""
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +16,15 @@ from opkiln.graph import DType, dtypes
 from opkiln.graph.dtypes import float16, float32, int8, int16, int32, uint8
 
 _SIGN = 0x80
-_NAN_BITS, _INFINITY_BITS = 0x7FC00000, 0x7F800000
+_FLOAT16_NAN = 0x7E00
+_FLOAT32_NAN = 0x7FC00000
+_FLOAT32_EXPONENT = 0x7F800000
+"""The exponent's field, and so also the bits of infinity."""
+_FLOAT32_SIGN = -(1 << 31)
+_FLOAT32_BIAS = 127
+_FLOAT32_MANTISSA_BITS = 23
+_OVERFLOW_EXPONENT = 17
+"""2 ** 17 is too large for every float8 type."""
 
 
 def _code(number: float, dtype: DType) -> int:
@@ -32,38 +48,47 @@ def fits_float16(dtype: DType) -> bool:
 
 def as_float16(x: L) -> tuple[L, float]:
     """The same fields in a float16, and the factor that makes up for its other bias."""
-    kind, codes = ml_dtypes.finfo(x.dtype), x.bits_as(int8).to(int16)
+    info, codes = ml_dtypes.finfo(x.dtype), x.bits_as(int8).to(int16)
     if x.dtype == dtypes.float8_e5m2:
         return (codes << 8).bits_as(float16), 1
     # Extending the sign has put a copy of it in the exponent's spare top bit.
-    bits = _is_nan(codes, x.dtype).select(0x7E00, (codes << 7) & ~0x4000)
-    return bits.bits_as(float16), 2.0 ** (kind.minexp - np.finfo(float16).minexp)
+    bits = _is_nan(codes, x.dtype).select(_FLOAT16_NAN, (codes << 7) & ~0x4000)
+    return bits.bits_as(float16), 2.0 ** (info.minexp - np.finfo(float16).minexp)
 
 
 def to_float32(x: L) -> L:
-    kind, codes = ml_dtypes.finfo(x.dtype), x.bits_as(int8).to(int32)
-    size = codes & 0x7F
-    normal = (size << 23 - kind.nmant) + (126 + kind.minexp << 23)
-    subnormal = (size.to(float32) * float(kind.smallest_subnormal)).bits_as(int32)
-    bits = (size < 1 << kind.nmant).select(subnormal, normal)
+    info = ml_dtypes.finfo(x.dtype)
+    codes = x.bits_as(int8).to(int32)
+    magnitude = codes & 0x7F
+    bias_gap = _FLOAT32_BIAS - (1 - info.minexp)
+    normal = (magnitude << (_FLOAT32_MANTISSA_BITS - info.nmant)) + (bias_gap << _FLOAT32_MANTISSA_BITS)
+    subnormal = (magnitude.to(float32) * float(info.smallest_subnormal)).bits_as(int32)
+    is_subnormal = magnitude < (1 << info.nmant)
+    bits = is_subnormal.select(subnormal, normal)
     if x.dtype == dtypes.float8_e5m2:
-        bits = (size >= _code(np.inf, x.dtype)).select(bits | _INFINITY_BITS, bits)
+        bits = (magnitude >= _code(np.inf, x.dtype)).select(bits | _FLOAT32_EXPONENT, bits)
     else:
-        bits = _is_nan(codes, x.dtype).select(_NAN_BITS, bits)
-    return (bits | codes & -(1 << 31)).bits_as(float32)
+        bits = _is_nan(codes, x.dtype).select(_FLOAT32_NAN, bits)
+    return (bits | (codes & _FLOAT32_SIGN)).bits_as(float32)
 
 
 def from_float32(x: L, dtype: DType) -> L:
     """To nearest even. What is too large becomes infinity, or NaN in a type that has none."""
-    kind = ml_dtypes.finfo(dtype)
-    size, dropped = x.abs(), 23 - kind.nmant
-    # Adding a power of two whose last place is the gap between float8 values does the rounding. The sum's
-    # low bits then count gaps, and each binade below has as many codes as there are mantissas.
-    binade = (size.bits_as(int32) & _INFINITY_BITS).max(127 + kind.minexp << 23).min(127 + 17 << 23)
-    rounder = binade + (dropped << 23)
-    gaps = (size + rounder.bits_as(float32)).bits_as(int32) - rounder
-    code = gaps + ((binade >> dropped) - (127 + kind.minexp << kind.nmant))
-    code = code.min(_code(float(kind.max), dtype) + 1)
+    info = ml_dtypes.finfo(dtype)
+    absolute = x.abs()
+    dropped_bits = _FLOAT32_MANTISSA_BITS - info.nmant
+    # The bits of the power of two below the value. Subnormals are spaced as the lowest normal binade is.
+    lowest = (_FLOAT32_BIAS + info.minexp) << _FLOAT32_MANTISSA_BITS
+    highest = (_FLOAT32_BIAS + _OVERFLOW_EXPONENT) << _FLOAT32_MANTISSA_BITS
+    binade = (absolute.bits_as(int32) & _FLOAT32_EXPONENT).max(lowest).min(highest)
+    # The last place of `rounder` is worth one step between float8 values in that binade. So adding it does
+    # the rounding, and leaves the number of steps in the sum's low bits.
+    rounder = binade + (dropped_bits << _FLOAT32_MANTISSA_BITS)
+    steps = (absolute + rounder.bits_as(float32)).bits_as(int32) - rounder
+    # Each binade above the lowest adds one code for each mantissa.
+    code = steps + ((binade >> dropped_bits) - (lowest >> dropped_bits))
+    overflow_code = _code(float(info.max), dtype) + 1
+    code = code.min(overflow_code)
     sign = (x.bits_as(int32) >> 24) & _SIGN
     if dtype == dtypes.float8_e5m2:
         code = x.is_nan().select(_code(np.nan, dtype), code)

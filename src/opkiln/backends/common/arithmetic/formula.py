@@ -1,6 +1,13 @@
 """Formulas: the elementwise arithmetic of a fused group, as a description that kernels can emit.
 
 A formula is a list of terms, each of which may read earlier ones by position. The last is the result.
+The epilogue `relu(matmul(a, b) + bias)` is, leaving out the types:
+
+    0  Given()                the matmul's sums
+    1  Load(tensor=0)         the bias
+    2  Apply(add, (0, 1))
+    3  Literal(0)
+    4  Apply(max, (2, 3))
 """
 
 from collections.abc import Callable, Sequence
@@ -95,9 +102,10 @@ def apply(term: Apply, operands: Sequence[L], target: Hardware, fail: Fail[L]) -
 
 def cycles(formula: Formula) -> int:
     """A rough cost for each vector of results."""
-    return sum(
-        functions.cost(term.op.function)
-        if isinstance(term, Apply) and isinstance(term.op, ops.Elementwise)
-        else 1
-        for term in formula
-    )
+    total = 0
+    for term in formula:
+        if isinstance(term, Apply) and isinstance(term.op, ops.Elementwise):
+            total += functions.cost(term.op.function)
+        else:
+            total += 1
+    return total

@@ -21,10 +21,10 @@ _EXP = 1.0, 1.0, 0.500000009, 0.166665098, 0.0416662466, 0.00836987865, 0.001394
 _LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
-_TANH_TOP = 1.0, 0.133810244, 0.00349558676, 2.06090617e-05, 1.33546361e-08
-_TANH_BOTTOM = 1.0, 0.4671434, 0.0258769769, 0.000328563267, 7.77654725e-07
-_ERF_TOP = 1.12837915, 0.190407392, 0.0527488503, 0.00376565817, 0.000284883915, 2.05008345e-06
-_ERF_BOTTOM = 1.0, 0.502076898, 0.114109499, 0.0149692986, 0.00116254601, 3.80917379e-05
+_TANH_NUMERATOR = 1.0, 0.133810244, 0.00349558676, 2.06090617e-05, 1.33546361e-08
+_TANH_DENOMINATOR = 1.0, 0.4671434, 0.0258769769, 0.000328563267, 7.77654725e-07
+_ERF_NUMERATOR = 1.12837915, 0.190407392, 0.0527488503, 0.00376565817, 0.000284883915, 2.05008345e-06
+_ERF_DENOMINATOR = 1.0, 0.502076898, 0.114109499, 0.0149692986, 0.00116254601, 3.80917379e-05
 _SCALED_ERFC = (
     0.4216127,
     0.321860687,
@@ -45,14 +45,20 @@ def _polynomial(x: L, coefficients: Sequence[float]) -> L:
     return total
 
 
-def _exp_parts(x: L, small: L | None = None) -> tuple[L, L]:
-    """`exp(x + small) == fraction * 2 ** exponent`."""
+def _bits_of(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
+def _exp_parts(x: L, correction: L | None = None) -> tuple[L, L]:
+    """(fraction, exponent) such that `exp(x + correction) == fraction * 2 ** exponent`."""
     shifted = x.fma(1 / math.log(2), ROUNDER)
-    whole = shifted - ROUNDER
-    rest = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))
-    return _polynomial(rest if small is None else rest + small, _EXP), shifted.bits_as(int32) - int(
-        np.float32(ROUNDER).view(np.int32)
-    )
+    whole = shifted - ROUNDER  # x / log(2), rounded
+    remainder = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))
+    if correction is not None:
+        remainder += correction
+    fraction = _polynomial(remainder, _EXP)
+    exponent = shifted.bits_as(int32) - _bits_of(ROUNDER)
+    return fraction, exponent
 
 
 def _power_of_two(exponent: L) -> L:
@@ -61,7 +67,7 @@ def _power_of_two(exponent: L) -> L:
 
 def _exp(x: L) -> L:
     fraction, exponent = _exp_parts(x.max(-104).min(89))
-    half = exponent >> 1  # two steps reach the subnormals and infinity
+    half = exponent >> 1  # in two factors, since 2 ** exponent may not be a normal float
     return fraction * _power_of_two(half) * _power_of_two(exponent - half)
 
 
@@ -74,13 +80,14 @@ def exp_of_nonpositive(x: L) -> L:
 
 
 def _log(x: L) -> L:
-    tiny = x < 2.0**-126
-    bits = tiny.select(x * 2.0**23, x).bits_as(int32)
-    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    """Splits off the exponent. The log of the fraction f is then the series of 2 atanh((f - 1) / (f + 1))."""
+    is_subnormal = x < 2.0**-126
+    bits = is_subnormal.select(x * 2.0**23, x).bits_as(int32)
+    exponent = (bits - _bits_of(math.sqrt(0.5))) >> 23
     fraction = (bits - (exponent << 23)).bits_as(float32)  # from sqrt(1/2) to sqrt(2)
     ratio = (fraction - 1) / (fraction + 1)
     series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
-    whole = exponent.to(float32) - tiny.select(x.like(23), 0)
+    whole = exponent.to(float32) - is_subnormal.select(x.like(23), 0)
     result = whole.fma(_LN2_HIGH, whole.fma(_LN2_LOW, series))
     special = x.equals(0).select(-np.inf, (x < 0).select(np.nan, x))
     return ((x > 0) & (x < np.inf)).select(result, special)
@@ -92,24 +99,30 @@ def _log1p(x: L) -> L:
 
 
 def _erfc(x: L) -> L:
-    """Unlike `1 - erf(x)`, accurate relative to its own size, down to the smallest normal float."""
-    size = x.abs()
-    coarse = (size.bits_as(int32) & -(1 << 12)).bits_as(float32)  # its square is exact
-    fraction, exponent = _exp_parts(-coarse * coarse, (coarse - size) * (coarse + size))
-    ratio = 1 / size.fma(0.4, 1)
-    tail = (size > 9.2).select(
-        0, ratio * _polynomial(ratio.fma(2, -1), _SCALED_ERFC) * fraction * _power_of_two(exponent)
-    )
+    """Unlike `1 - erf(x)`, it keeps its relative accuracy down to the smallest normal float.
+
+    It is `exp(-x * x)` times a polynomial in `1 / (1 + 0.4 |x|)`.
+    """
+    absolute = x.abs()
+    # `exp` magnifies any error in x * x. The upper 12 bits square exactly, and the rest is a correction.
+    coarse = (absolute.bits_as(int32) & -(1 << 12)).bits_as(float32)
+    fraction, exponent = _exp_parts(-coarse * coarse, (coarse - absolute) * (coarse + absolute))
+    ratio = 1 / absolute.fma(0.4, 1)
+    underflows = absolute > 9.2
+    tail = ratio * _polynomial(ratio.fma(2, -1), _SCALED_ERFC) * fraction * _power_of_two(exponent)
+    tail = underflows.select(0, tail)
     return (x < 0).select(x.like(2) - tail, tail)
 
 
-def _saturating_ratio(top: Sequence[float], bottom: Sequence[float], reach: float) -> Callable[[L], L]:
-    """An odd function that is `x * top(x^2) / bottom(x^2)` up to `reach`, and rounds to 1 beyond."""
+def _saturating_ratio(
+    numerator: Sequence[float], denominator: Sequence[float], limit: float
+) -> Callable[[L], L]:
+    """`x * numerator(x^2) / denominator(x^2)` up to `limit`, and -1 or 1 beyond."""
 
     def function(x: L) -> L:
         square = x * x
-        ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
-        return (square > reach * reach).select(x, ratio).max(-1).min(1)
+        ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+        return (square > limit * limit).select(x, ratio).max(-1).min(1)
 
     return function
 
@@ -119,18 +132,22 @@ _FLOAT32: dict[str, Callable[..., Any]] = {
     "erfc": _erfc,
     "log": _log,
     "log1p": _log1p,
-    "tanh": _saturating_ratio(_TANH_TOP, _TANH_BOTTOM, 9),
-    "erf": _saturating_ratio(_ERF_TOP, _ERF_BOTTOM, 3.92),
+    "tanh": _saturating_ratio(_TANH_NUMERATOR, _TANH_DENOMINATOR, 9),
+    "erf": _saturating_ratio(_ERF_NUMERATOR, _ERF_DENOMINATOR, 3.92),
 }
 
 
 def _extreme(choose: Callable[[L, L], L], of_booleans: Callable[[L, L], L]) -> Callable[[L, L], L]:
+    """A max or min that is NaN if either operand is. `choose` passes on only its first operand's NaN."""
+
     def function(a: L, b: L) -> L:
         if a.dtype == dtypes.bool_:
             return of_booleans(a, b)
         if a.known is not None:
             a, b = b, a
-        return b.is_nan().select(b, choose(a, b)) if a.is_float and b.known is None else choose(a, b)
+        if a.is_float and b.known is None:
+            return b.is_nan().select(b, choose(a, b))
+        return choose(a, b)
 
     return function
 
@@ -144,7 +161,18 @@ def _divide(a: L, b: L) -> L:
 
 def _safe_divisor(b: L) -> L:
     """Division traps on 0, which unused lanes hold, and on the lowest integer over -1."""
-    return (b.equals(0) | b.equals(-1) if b.is_signed else b.equals(0)).select(1, b)
+    would_trap = b.equals(0)
+    if b.is_signed:
+        would_trap |= b.equals(-1)
+    return would_trap.select(1, b)
+
+
+def _sign(x: L) -> L:
+    """Zeros and NaN stay as they are."""
+    is_positive = x > 0
+    if x.is_float or x.is_signed:
+        x = (x < 0).select(-1, x)
+    return is_positive.select(1, x)
 
 
 def _integer_power(base: L, exponent: L) -> L:
@@ -163,7 +191,9 @@ def _shift(shift: Callable[[L, L], L]) -> Callable[[L, L], L]:
         last = 8 * x.dtype.itemsize - 1
         unsigned = count.bits_as(np.dtype(f"u{count.dtype.itemsize}"))
         shifted = shift(x, unsigned.min(last).bits_as(x.dtype))
-        return shifted if x.is_signed and shift is operator.rshift else (unsigned > last).select(0, shifted)
+        if x.is_signed and shift is operator.rshift:
+            return shifted  # only copies of the sign are left
+        return (unsigned > last).select(0, shifted)
 
     return function
 
@@ -177,7 +207,7 @@ _ANY_TYPE: dict[str, Callable[..., Any]] = {
     "pow": lambda a, b: a.math("pow", b) if a.is_float else _integer_power(a, b),
     "neg": operator.neg,
     "abs": Lanes.abs,
-    "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x) if x.is_float or x.is_signed else x),
+    "sign": _sign,
     "max": _extreme(Lanes.max, operator.or_),
     "min": _extreme(Lanes.min, operator.and_),
     "not": operator.invert,

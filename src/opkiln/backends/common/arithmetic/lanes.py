@@ -1,8 +1,12 @@
-"""A value in code that is being generated: a CPU's register, or a GPU's block.
+"""`Lanes`: a vector in the code that is being generated. It is a register on a CPU, and a block on a GPU.
 
-It has a NumPy dtype, and Python's operators emit code on it. Numbers are repeated across lanes as needed.
-Types that hardware cannot compute with (bfloat16, float8, int4) are carried as their bits, and `convert`
-widens them.
+Python's operators on it emit instructions, so a function such as this one serves both back ends:
+
+    def relu(x: L) -> L:
+        return (x < 0).select(0, x)
+
+A *lane* is one element. A Python number stands for that number in every lane. Types that hardware cannot
+compute with (bfloat16, float8, int4) are held as their raw bits, until `convert.widen` makes numbers of them.
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ class Lanes(ABC):
 
     @abstractmethod
     def operate(self, symbol: str, other: Self | float) -> Self:
-        """One of C's binary operators, which is to say that integers divide toward zero."""
+        """Applies a binary operator such as "+" or "<<". It has C's meaning: integers divide toward zero."""
 
     @abstractmethod
     def select(self, if_true: Self | float, if_false: Self | float) -> Self: ...
@@ -125,7 +129,9 @@ class Lanes(ABC):
         return self ^ (1 if self.dtype == dtypes.bool_ else -1)
 
     def abs(self) -> Self:
-        return self.math("fabs") if self.is_float else self.max(-self) if self.is_signed else self
+        if self.is_float:
+            return self.math("fabs")
+        return self.max(-self) if self.is_signed else self
 
     def fma(self, factor: Self | float, addend: Self | float) -> Self:
         """`self * factor + addend`, in one instruction where there is one."""
