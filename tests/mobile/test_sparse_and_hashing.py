@@ -5,7 +5,7 @@ import pytest
 
 from harness import check_twins
 from opkiln import ModelError
-from opkiln.frontends.mobile.sparse import Compressed, Dense, Sparsity
+from opkiln.frontends.mobile.sparse import CompressedLevel, DenseLevel, Sparsity
 from opkiln.host import philox
 from opkiln.host.farmhash import fingerprint64
 
@@ -40,7 +40,9 @@ def test_philox_gives_the_published_answer_for_zeros():
 
 
 def rows_of_blocks(segments=(0, 1, 2), indices=(1, 0)):
-    return Sparsity((2, 4), [0, 1, 2], [1], [Dense(2), Compressed(segments, indices), Dense(2)])
+    return Sparsity(
+        (2, 4), [0, 1, 2], [1], [DenseLevel(2), CompressedLevel(segments, indices), DenseLevel(2)]
+    )
 
 
 def test_blocks_go_to_their_places():
@@ -49,7 +51,7 @@ def test_blocks_go_to_their_places():
 
 
 def test_columns_may_come_first():
-    columns = Sparsity((2, 3), [1, 0], [], [Compressed([0, 2], [0, 2]), Dense(2)])
+    columns = Sparsity((2, 3), [1, 0], [], [CompressedLevel([0, 2], [0, 2]), DenseLevel(2)])
     (dense,) = check_twins(columns.densify, np.float32([1, 2, 3, 4]))
     assert dense.tolist() == [[1, 0, 3], [2, 0, 4]]
 
@@ -63,13 +65,13 @@ def test_columns_may_come_first():
         (rows_of_blocks(indices=(-1, 0)), "index -1 is out of range"),
         (rows_of_blocks((0, 2, 2), (1, 1)), "repeats an index"),
         (rows_of_blocks((0, 1, 1), (1,)), "number of values"),
-        (Sparsity((1 << 40,), [0], [], [Dense(1 << 40)]), "number of values"),
+        (Sparsity((1 << 40,), [0], [], [DenseLevel(1 << 40)]), "number of values"),
         (replace(rows_of_blocks(), shape=(2, 5)), "blocks of 2 do not divide"),
         (replace(rows_of_blocks(), shape=(3, 4)), "dense level of size 2"),
         (replace(rows_of_blocks(), traversal_order=[0, 1, 1]), "not an order of 3 axes"),
         (replace(rows_of_blocks(), block_map=[2]), "block map"),
-        (replace(rows_of_blocks(), levels=[Dense(2)]), "has 1 levels"),
-        (replace(rows_of_blocks(), levels=[Dense(2), Dense(2), Dense(0)]), "must be positive"),
+        (replace(rows_of_blocks(), levels=[DenseLevel(2)]), "has 1 levels"),
+        (replace(rows_of_blocks(), levels=[DenseLevel(2), DenseLevel(2), DenseLevel(0)]), "must be positive"),
     ],
 )
 def test_damaged_metadata_is_refused(sparsity, message):

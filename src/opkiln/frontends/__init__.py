@@ -56,7 +56,7 @@ def _is_tflite(start: bytes) -> bool:
 
 
 # Each format is imported when it is first met, so that nobody pays for one that is never used.
-# Ctrl-C waits, since extension modules do not survive being imported by half.
+# Ctrl-C is deferred meanwhile, because an interrupted import leaves an extension module broken.
 
 
 def _onnx() -> "type[OnnxModel]":

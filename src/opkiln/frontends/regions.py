@@ -32,7 +32,7 @@ def align(
     allow_small: bool = False,
     reach: float = 1,
 ) -> Value:
-    """Bilinear samples on a grid in each bin. A loop takes one from every bin of every region in each pass.
+    """Bilinear samples on a grid in each bin. Each iteration takes one from every bin of every region.
 
     `samples` is the grid's size, where 0 means one for each cell. Regions are made at least one cell wide
     and high unless `allow_small`. An image's edge repeats for `reach` cells, and beyond that lies zero.
@@ -51,13 +51,13 @@ def align(
         terms = _bin_sample(number, bins, reach, *layout)
         if mode == "avg":
             updated = sum(terms, so_far)
-        else:  # of the weighted neighbours, not of their sum: ONNX's own cases have it so
+        else:  # ONNX's own cases take the largest weighted neighbour, not the largest interpolated value
             largest = reduce(ops.maximum, terms)
             updated = ops.where(ops.equal(number, 0), largest, ops.maximum(so_far, largest))
         return None, [ops.where(number < counts, updated, so_far)], []
 
     zeros = ops.full((regions.shape[0], *bins, images.shape[-1]), 0, images.dtype)
-    trips = samples[0] * samples[1] or ops.reduce("max", counts)
+    trips = samples[0] * samples[1] if all(samples) else ops.reduce("max", counts)
     (y,), _ = ops.loop(add_sample, [zeros], [counts, images, which, start, bin_size, grid], trips)
     return y / ops.cast(ops.maximum(counts, 1), y.dtype) if mode == "avg" else y
 

@@ -1,5 +1,7 @@
 """Fourier transforms, and arithmetic on complex numbers."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from opkiln.host.registry import host_operator
@@ -10,12 +12,18 @@ _ARITHMETIC: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np
 @host_operator
 def fourier(signal: np.ndarray, length: np.ndarray, *, transform: str, axis: int) -> list[np.ndarray]:
     """The last axis of the signal and of the result holds a real part, or a real and an imaginary one."""
-    function = {"fft": np.fft.fft, "ifft": np.fft.ifft, "rfft": np.fft.rfft, "irfft": np.fft.irfft}[transform]
+    # NumPy imports its FFT on first use, so this table is not made until a model needs it.
+    transforms: dict[str, Callable[..., np.ndarray]] = {
+        "fft": np.fft.fft,
+        "ifft": np.fft.ifft,
+        "rfft": np.fft.rfft,
+        "irfft": np.fft.irfft,
+    }
     is_double = signal.dtype == np.float64
     numbers = np.ascontiguousarray(signal, np.float64 if is_double else np.float32)
     if signal.shape[-1] == 2:
         numbers = numbers.view(np.complex128 if is_double else np.complex64)
-    result = np.ascontiguousarray(function(numbers, int(length), axis))
+    result = np.ascontiguousarray(transforms[transform](numbers, int(length), axis))
     return [result.view(result.real.dtype).astype(signal.dtype)]
 
 

@@ -14,6 +14,7 @@ START_OF_TEXT, END_OF_TEXT = "\x02", "\x03"
 @host_operator
 def split(texts: np.ndarray, *, delimiter: str, maxsplit: int) -> list[np.ndarray]:
     """An empty delimiter stands for any run of white space."""
+    rows: list[list[str]]
     if delimiter:
         rows = [text.split(delimiter, maxsplit) if text else [] for text in texts.flat]
     else:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.frontends.tflite.syntax import OMITTED, Subgraph, TensorInfo
+from opkiln.frontends.tflite.syntax import OMITTED, TensorInfo, TfliteSubgraph
 
 Details = dict[str, Any]
 
@@ -28,7 +28,7 @@ def tensor_details(info: TensorInfo, index: int, shape: tuple[int, ...]) -> Deta
     }
 
 
-def operation_details(graph: Subgraph, index: int) -> Details:
+def operation_details(graph: TfliteSubgraph, index: int) -> Details:
     operation = graph.operations[index]
     return {
         "index": index,

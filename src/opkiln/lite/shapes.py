@@ -10,7 +10,7 @@ import numpy as np
 from opkiln.backends.common.plan import Backend
 from opkiln.errors import ModelError
 from opkiln.frontends.tflite.model import TfliteModel
-from opkiln.frontends.tflite.scope import Scope
+from opkiln.frontends.tflite.scope import TfliteScope
 from opkiln.graph import Builder, TensorType, Value, dtypes
 from opkiln.graph.builder import NotStatic
 from opkiln.session.program import Program
@@ -29,7 +29,7 @@ def infer_shapes(
                 TensorType(x.dtype, x.shape) if is_tensor else TensorType(dtypes.opaque, ())
             )
 
-        scope = Scope(model.file, model.subgraph, {key: like(x) for key, x in state.items()})
+        scope = TfliteScope(model.file, model.subgraph, {key: like(x) for key, x in state.items()})
         with suppress(NotStatic):
             scope.run(list(map(like, inputs)))
         shapes: dict[int, Any] = {}

@@ -18,7 +18,7 @@ ONE = (1 << 15) - 1
 """The nearest that a 16-bit Q0 number comes to 1."""
 
 
-def wide(x: Value) -> Value:
+def as_int64(x: Value) -> Value:
     return ops.cast(x, dtypes.int64)
 
 
@@ -34,7 +34,7 @@ def shift_down(x: Value, bits: Value | int) -> Value:
 
 
 def multiply(a: Value, b: Value | int, bits: int = 32) -> Value:
-    """The product of two fractions of this width, with halves rounded up. Their integer bits add."""
+    """The product of two fixed-point numbers of this width, with halves rounded up. Qm times Qn is Q(m+n)."""
     return _right(a * b + (1 << (bits - 2)), bits - 1)
 
 
@@ -60,10 +60,11 @@ def divide_by_root(x: Value, square: Value) -> Value:
     """`x / sqrt(square)`, for a square below 2**31, by five steps of Newton's method in 32-bit Q3."""
     large = square >= 1 << 29
     scaled = ops.where(large, _right(square, 2), square)
-    exponent = wide(large) + 11
-    for pairs in (8, 4, 2, 1):  # powers of 4 bring it to 2**27 .. 2**29
+    exponent = as_int64(large) + 11
+    for pairs in (8, 4, 2, 1):  # multiply by powers of 4 until it lies between 2**27 and 2**29
         fits = scaled < 1 << (29 - 2 * pairs)
-        scaled, exponent = ops.where(fits, _left(scaled, 2 * pairs), scaled), exponent - wide(fits) * pairs
+        scaled = ops.where(fits, _left(scaled, 2 * pairs), scaled)
+        exponent = exponent - as_int64(fits) * pairs
     half = shift_down(_right(scaled, 1), 1)
     root = ops.constant(1 << 28, dtypes.int64)
     for _ in range(5):
@@ -106,7 +107,7 @@ _INPUTS = np.arange(-(1 << 15), 1 << 15)
 
 
 def _look_up(table: np.ndarray, x: Value) -> Value:
-    return wide(ops.take(ops.constant(table), x + (1 << 15)))
+    return as_int64(ops.take(ops.constant(table), x + (1 << 15)))
 
 
 @cache

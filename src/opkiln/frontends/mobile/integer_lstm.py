@@ -9,9 +9,9 @@ import numpy as np
 from opkiln import ops
 from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.mobile import fixed_point
-from opkiln.frontends.mobile.fixed_point import ratio, rescale, saturate, shift_down, wide
+from opkiln.frontends.mobile.fixed_point import as_int64, ratio, rescale, saturate, shift_down
 from opkiln.frontends.mobile.lstm import GATES, Gates, Lstm, clip
-from opkiln.frontends.mobile.recurrent import Walk, Weights, integer_matrix
+from opkiln.frontends.mobile.recurrent import TimeOrder, Weights, integer_matrix
 from opkiln.frontends.mobile.tensors import Encoding, Tensor
 from opkiln.graph import Value, current, dtypes
 
@@ -31,24 +31,28 @@ class IntegerLstm:
     hidden: Encoding
     """Of the output before its projection."""
 
-    def run(self, x: Tensor, walk: Walk) -> list[Tensor]:
+    def run(self, x: Tensor, time_order: TimeOrder) -> list[Tensor]:
         """The output, the final output state and the final cell state."""
         layer = self.layer
-        layer.check(x, walk)
+        layer.check(x, time_order)
         scales = [self.hidden.scale, *map(self._sum_scale, layer.gates)]
         if not all(scale > 0 for scale in scales):
             raise ModelError(f"the scales of the hidden state and the gates must be positive, not {scales}")
         sums = ops.matmul(x.centered, integer_matrix(*layer.input_weights.values()))
         if not layer.norm_weights:
             sums += ops.concat([bias.stored for bias in layer.biases.values()], 0)
-        projected = saturate(rescale(wide(sums), self._factors(layer.input_weights, x.encoding)))
-        weights = {name: wide(operand.stored) for name, operand in layer.vectors().items()}
+        projected = saturate(rescale(as_int64(sums), self._factors(layer.input_weights, x.encoding)))
+        weights = {name: as_int64(operand.stored) for name, operand in layer.vectors().items()}
         weights |= layer.matrices(integer_matrix)
         states = [layer.output_state, layer.cell_state]
-        results = walk.scan(
+        output, output_state, cell_state = time_order.scan(
             self._step, ops.cast(projected, dtypes.int16), [state.stored for state in states], weights
         )
-        return [like.moved(result) for like, result in zip([states[0], *states], results, strict=True)]
+        return [
+            layer.output_state.with_stored(output),
+            layer.output_state.with_stored(output_state),
+            layer.cell_state.with_stored(cell_state),
+        ]
 
     @property
     def _cell_bits(self) -> int:
@@ -71,28 +75,31 @@ class IntegerLstm:
 
     def _step(self, given: Value, states: list[Value], weights: Weights) -> list[Value]:
         layer, cell_bits = self.layer, self._cell_bits
-        output, cell = layer.output_state.moved(states[0]), wide(states[1])
-        recalled = wide(ops.matmul(output.centered, weights["recurrent"]))
+        output, cell = layer.output_state.with_stored(states[0]), as_int64(states[1])
+        recalled = as_int64(ops.matmul(output.centered, weights["recurrent"]))
         recalled = rescale(recalled, self._factors(layer.recurrent_weights, output.encoding))
-        sums = layer.split(saturate(wide(given) + recalled))
+        sums = layer.split(saturate(as_int64(given) + recalled))
 
-        def total(gate: str, seen: Value) -> Value:
+        def gate_sum(gate: str, cell_state: Value) -> Value:
             result = sums[gate]
             if peephole := layer.peepholes.get(gate):
                 factor = ratio(2.0 ** (cell_bits - 15), peephole.encoding.scale, self._sum_scale(gate))
-                result = saturate(result + rescale(seen * weights[f"{gate} peephole"], [factor]))
+                result = saturate(result + rescale(cell_state * weights[f"{gate} peephole"], [factor]))
             if norm := layer.norm_weights.get(gate):
                 result = _normalize(
                     result, weights[f"{gate} norm"], weights[f"{gate} bias"], norm.encoding.scale
                 )
             return result
 
-        keep = fixed_point.sigmoid(total("forget", cell))
-        admit = fixed_point.sigmoid(total("input", cell)) if "input" in sums else fixed_point.ONE - keep
-        news = shift_down(admit * fixed_point.tanh(total("cell", cell)), 15 + cell_bits)
-        cell = saturate(shift_down(keep * cell, 15) + news)
+        forget_gate = fixed_point.sigmoid(gate_sum("forget", cell))
+        if "input" in sums:
+            input_gate = fixed_point.sigmoid(gate_sum("input", cell))
+        else:
+            input_gate = fixed_point.ONE - forget_gate
+        update = shift_down(input_gate * fixed_point.tanh(gate_sum("cell", cell)), 15 + cell_bits)
+        cell = saturate(shift_down(forget_gate * cell, 15) + update)
         cell = clip(cell, _in_steps(layer.cell_clip, layer.cell_state.encoding))
-        hidden = fixed_point.sigmoid(total("output", cell)) * fixed_point.tanh(cell, cell_bits)
+        hidden = fixed_point.sigmoid(gate_sum("output", cell)) * fixed_point.tanh(cell, cell_bits)
         hidden = rescale(hidden, [ratio(2.0**-15, 2.0**-15, self.hidden.scale)]) + self.hidden.zero_point
         hidden = ops.cast(saturate(hidden, dtypes.int8), dtypes.int8)
         return [self._project(hidden, weights), ops.cast(cell, dtypes.int16)]
@@ -101,7 +108,7 @@ class IntegerLstm:
         layer, result = self.layer, self.layer.output_state.encoding
         if not layer.projection:
             return hidden
-        sums = wide(ops.matmul(Tensor(hidden, self.hidden).centered, weights["projection"]))
+        sums = as_int64(ops.matmul(Tensor(hidden, self.hidden).centered, weights["projection"]))
         if layer.projection_bias:
             sums += weights["projection bias"]
         factors = [ratio(scale, self.hidden.scale, result.scale) for scale in _row_scales(layer.projection)]
@@ -134,9 +141,11 @@ def basic_cell(sums: Value, sum_scale: float, cell: Value) -> tuple[Value, Value
 
     `sums` holds the `BASIC_GATES` side by side.
     """
-    admit, candidate, keep, emit = ops.split(saturate(rescale(wide(sums), [sum_scale / GATE_SCALE])), 1, 4)
-    news = fixed_point.multiply(fixed_point.sigmoid(admit), fixed_point.tanh(candidate), 16)
-    cell = saturate(shift_down(news, 4) + fixed_point.multiply(fixed_point.sigmoid(keep), wide(cell), 16))
-    output = fixed_point.multiply(fixed_point.sigmoid(emit), fixed_point.tanh(saturate(cell * 2)), 16)
+    sums = saturate(rescale(as_int64(sums), [sum_scale / GATE_SCALE]))
+    input_sum, candidate, forget_sum, output_sum = ops.split(sums, 1, 4)
+    update = fixed_point.multiply(fixed_point.sigmoid(input_sum), fixed_point.tanh(candidate), 16)
+    kept = fixed_point.multiply(fixed_point.sigmoid(forget_sum), as_int64(cell), 16)
+    cell = saturate(shift_down(update, 4) + kept)
+    output = fixed_point.multiply(fixed_point.sigmoid(output_sum), fixed_point.tanh(saturate(cell * 2)), 16)
     output = saturate(shift_down(output, 8) + 128, dtypes.uint8)
     return ops.cast(output, dtypes.uint8), ops.cast(cell, dtypes.int16)

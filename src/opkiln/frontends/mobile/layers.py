@@ -40,10 +40,13 @@ def product(
             return result.from_steps(sums * sum_scale(result.scale), bounds)
         return result.encode(sums * sum_scale(), bounds)
     if bias is not None:
-        counted = x.encoding.is_quantized and dtypes.is_integer(bias.stored.dtype)
-        if counted and not weights.encoding.is_quantized:
+        is_integer_bias = x.encoding.is_quantized and dtypes.is_integer(bias.stored.dtype)
+        if not is_integer_bias:
+            sums += bias.real
+        elif weights.encoding.is_quantized:
+            sums += ops.cast(bias.stored, dtypes.float32) * sum_scale()
+        else:
             raise ModelError("an integer bias needs quantized weights")
-        sums += ops.cast(bias.stored, dtypes.float32) * sum_scale() if counted else bias.real
     return result.encode(sums, bounds)
 
 
@@ -101,8 +104,10 @@ def fully_connected(
 def arithmetic(function: str, a: Tensor, b: Tensor, result: Encoding, bounds: Bounds = UNBOUNDED) -> Tensor:
     """A binary function of `ops.elementwise` on real values. Each operand may have its own scale."""
     quantized = all(side.is_quantized for side in (a.encoding, b.encoding, result))
-    if quantized and function in ("add", "sub") and (steps := _fixed_point_sum(function, a, b, result.scale)):
-        return result.from_steps(ops.cast(steps, dtypes.float32), bounds)
+    if quantized and function in ("add", "sub"):
+        steps = _fixed_point_sum(function, a, b, result.scale)
+        if steps is not None:
+            return result.from_steps(ops.cast(steps, dtypes.float32), bounds)
     if quantized and function in ("add", "sub", "mul"):
         # The result's scale folds into the operands', which saves a division for every element.
         right = b.real if function == "mul" else b.real_over(result.scale)
@@ -117,18 +122,22 @@ _FACTOR_BITS = 21
 def _fixed_point_sum(function: str, a: Tensor, b: Tensor, unit: float) -> Value | None:
     """`(a + b) / unit` in int32, rounded half up; None where the operands or their scales do not suit."""
     ratios = [float(np.float32(x.encoding.scale) / np.float32(unit)) for x in (a, b)]
-    if not (all(x.is_bytes and len(x.encoding.scales) == 1 for x in (a, b)) and 2**-9 <= max(ratios) < 2**8):
+    are_per_tensor_bytes = all(x.is_bytes and len(x.encoding.scales) == 1 for x in (a, b))
+    if not (are_per_tensor_bytes and 2**-9 <= max(ratios) < 2**8):
         return None
-    shift = _FACTOR_BITS - math.frexp(max(ratios))[1]
-    factors = round(ratios[0] * 2**shift), round(ratios[1] * 2**shift) * (-1 if function == "sub" else 1)
-    left, right = (
-        ops.cast(x.centered, dtypes.int32) * factor for x, factor in zip((a, b), factors, strict=True)
-    )
-    return ops.elementwise("shift_right", left + right + (1 << shift - 1), shift)
+    _, exponent = math.frexp(max(ratios))
+    shift = _FACTOR_BITS - exponent
+    a_factor, b_factor = (round(ratio * 2**shift) for ratio in ratios)
+    if function == "sub":
+        b_factor = -b_factor
+    left = ops.cast(a.centered, dtypes.int32) * a_factor
+    right = ops.cast(b.centered, dtypes.int32) * b_factor
+    half = 1 << (shift - 1)
+    return ops.elementwise("shift_right", left + right + half, shift)
 
 
 def max_pool(x: Tensor, size: Sequence[Dim], result: Encoding, bounds: Bounds, **window: Any) -> Tensor:
-    return x.moved(ops.pool("max", x.stored, size, **window)).recoded(result, bounds)
+    return x.with_stored(ops.pool("max", x.stored, size, **window)).recoded(result, bounds)
 
 
 def average_pool(x: Tensor, size: Sequence[Dim], result: Encoding, bounds: Bounds, **window: Any) -> Tensor:
@@ -141,7 +150,7 @@ def average_pool(x: Tensor, size: Sequence[Dim], result: Encoding, bounds: Bound
     stored = ops.quantize(
         ops.cast(sums, dtypes.float32), ops.maximum(counts, 1), ops.constant(0, x.stored.dtype), "away"
     )
-    return x.moved(stored).recoded(result, bounds)
+    return x.with_stored(stored).recoded(result, bounds)
 
 
 def l2_pool(x: Tensor, size: Sequence[Dim], result: Encoding, bounds: Bounds, **window: Any) -> Tensor:

@@ -8,7 +8,7 @@ from opkiln.errors import ModelError
 from opkiln.frontends.mobile.recurrent import (
     Activation,
     Rnn,
-    Walk,
+    TimeOrder,
     Weights,
     real_matrix,
     require_auxiliary,
@@ -79,7 +79,7 @@ class Lstm:
     def reads_auxiliary(self) -> bool:
         return bool(self.auxiliary_weights)
 
-    def check(self, x: Tensor, walk: Walk) -> None:
+    def check(self, x: Tensor, time_order: TimeOrder) -> None:
         require_rank(self.output_state, 2, "the output state")
         require_rank(self.cell_state, 2, "the cell state")
         cells, outputs = self.cell_state.shape[1], self.output_state.shape[1]
@@ -97,7 +97,7 @@ class Lstm:
             raise ModelError("a projection bias needs projection weights")
         if self.projection_bias:
             require_shape(self.projection_bias.stored, (outputs,), "the projection bias")
-        batch = walk.batch_of(x)
+        batch = time_order.batch_of(x)
         require_shape(
             self.output_state.stored, (batch, outputs if self.projection else cells), "the output state"
         )
@@ -105,9 +105,9 @@ class Lstm:
         if not (self.cell_clip >= 0 and self.projection_clip >= 0):
             raise ModelError(f"clips cannot be negative: {self.cell_clip} and {self.projection_clip}")
 
-    def run(self, x: Tensor, walk: Walk, auxiliary: Tensor | None = None) -> list[Tensor]:
+    def run(self, x: Tensor, time_order: TimeOrder, auxiliary: Tensor | None = None) -> list[Tensor]:
         """The output, the final output state and the final cell state."""
-        self.check(x, walk)
+        self.check(x, time_order)
         projected = ops.matmul(self.rounding(x.real), real_matrix(*self.input_weights.values()))
         if self.auxiliary_weights:
             cells = self.cell_state.shape[1]
@@ -121,21 +121,31 @@ class Lstm:
             projected += ops.concat([bias.real for bias in self.biases.values()], 0)
         weights = {name: operand.real for name, operand in self.vectors().items()}
         weights |= self.matrices(real_matrix)
-        results = walk.scan(self._step, projected, [self.output_state.real, self.cell_state.real], weights)
+        results = time_order.scan(
+            self._step, projected, [self.output_state.real, self.cell_state.real], weights
+        )
         return [x.encoding.encode(result) for result in results]
 
     def vectors(self) -> dict[str, Tensor]:
-        """Those that a step reads, by name."""
-        kinds = {"peephole": self.peepholes, "norm": self.norm_weights, "bias": self.biases}
-        named = {
-            f"{gate} {kind}": operand for kind, gates in kinds.items() for gate, operand in gates.items()
-        }
-        return named | ({"projection bias": self.projection_bias} if self.projection_bias else {})
+        """The vectors that a step reads, by name."""
+        named = {}
+        for kind, gates in {
+            "peephole": self.peepholes,
+            "norm": self.norm_weights,
+            "bias": self.biases,
+        }.items():
+            for gate, operand in gates.items():
+                named[f"{gate} {kind}"] = operand
+        if self.projection_bias:
+            named["projection bias"] = self.projection_bias
+        return named
 
     def matrices(self, join: Callable[..., Value]) -> dict[str, Value]:
-        """Those that a step multiplies by."""
+        """The matrices that a step multiplies by. `join` makes one matrix of the weights of several gates."""
         named = {"recurrent": join(*self.recurrent_weights.values())}
-        return named | ({"projection": join(self.projection)} if self.projection else {})
+        if self.projection:
+            named["projection"] = join(self.projection)
+        return named
 
     def split(self, sums: Value) -> dict[str, Value]:
         return dict(zip(self.gates, ops.split(sums, 1, len(self.gates)), strict=True))
@@ -144,18 +154,18 @@ class Lstm:
         output, cell = states
         sums = self.split(given + ops.matmul(self.rounding(output), weights["recurrent"]))
 
-        def total(gate: str, seen: Value) -> Value:
+        def gate_sum(gate: str, cell_state: Value) -> Value:
             result = sums[gate]
             if gate in self.peepholes:
-                result += weights[f"{gate} peephole"] * seen
+                result += weights[f"{gate} peephole"] * cell_state
             if self.norm_weights:
                 result = ops.normalize(result, 1e-8) * weights[f"{gate} norm"] + weights[f"{gate} bias"]
             return result
 
-        keep = ops.sigmoid(total("forget", cell))
-        admit = ops.sigmoid(total("input", cell)) if "input" in sums else 1 - keep
-        cell = clip(keep * cell + admit * self.activation(total("cell", cell)), self.cell_clip)
-        output = ops.sigmoid(total("output", cell)) * self.activation(cell)
+        forget_gate = ops.sigmoid(gate_sum("forget", cell))
+        input_gate = ops.sigmoid(gate_sum("input", cell)) if "input" in sums else 1 - forget_gate
+        cell = clip(forget_gate * cell + input_gate * self.activation(gate_sum("cell", cell)), self.cell_clip)
+        output = ops.sigmoid(gate_sum("output", cell)) * self.activation(cell)
         if self.projection:
             output = ops.matmul(self.rounding(output), weights["projection"])
             if self.projection_bias:
@@ -196,7 +206,9 @@ def both_directions(
     if auxiliary and not backward.reads_auxiliary:
         require_shape(auxiliary.stored, (*x.shape[:2], *auxiliary.shape[-1:]), "the auxiliary input")
         other = auxiliary
-    ahead, *ahead_states = forward.run(x, Walk(time_major), auxiliary)
-    back, *back_states = backward.run(other, Walk(time_major, backward=True), auxiliary)
-    outputs = [ahead.moved(ops.concat([ahead.stored, back.stored], 2))] if merge else [ahead, back]
-    return outputs, [*ahead_states, *back_states]
+    forward_output, *forward_states = forward.run(x, TimeOrder(time_major), auxiliary)
+    backward_output, *backward_states = backward.run(other, TimeOrder(time_major, backward=True), auxiliary)
+    outputs = [forward_output, backward_output]
+    if merge:
+        outputs = [forward_output.with_stored(ops.concat([forward_output.stored, backward_output.stored], 2))]
+    return outputs, forward_states + backward_states

@@ -32,12 +32,12 @@ ACTIVATIONS: dict[int, Activation] = {
     4: ops.tanh,
     6: ops.sigmoid,
 }
-"""By the codes of both formats."""
+"""By the numbers that both formats give to fused activations."""
 
 
 @dataclass(frozen=True)
-class Walk:
-    """How a layer goes through its input."""
+class TimeOrder:
+    """Which axis of a layer's input is time, and in which direction the layer goes along it."""
 
     time_major: bool = True
     backward: bool = False
@@ -56,8 +56,11 @@ class Walk:
         def body(
             number: Value, states: list[Value], given: list[Value]
         ) -> tuple[None, list[Value], list[Value]]:
-            row = ops.take(given[0], (steps - 1) - number if self.backward else number, axis)
-            states = step(row, states, dict(zip(weights, given[1:], strict=True)))
+            sequence, *weight_values = given
+            time = (steps - 1) - number if self.backward else number
+            states = step(
+                ops.take(sequence, time, axis), states, dict(zip(weights, weight_values, strict=True))
+            )
             return None, states, states[:1]
 
         finals, (outputs,) = ops.loop(body, initial, [projected, *weights.values()], trips=steps)
@@ -106,13 +109,13 @@ class Rnn:
     def reads_auxiliary(self) -> bool:
         return self.auxiliary_weights is not None
 
-    def run(self, x: Tensor, walk: Walk, auxiliary: Tensor | None = None) -> list[Tensor]:
+    def run(self, x: Tensor, time_order: TimeOrder, auxiliary: Tensor | None = None) -> list[Tensor]:
         require_rank(self.weights, 2, "the weights")
         units = self.weights.shape[0]
         require_shape(self.weights.stored, (units, x.shape[-1]), "the weights")
         require_shape(self.recurrent_weights.stored, (units, units), "the recurrent weights")
         require_shape(self.bias.stored, (units,), "the bias")
-        require_shape(self.state.stored, (walk.batch_of(x), units), "the hidden state")
+        require_shape(self.state.stored, (time_order.batch_of(x), units), "the hidden state")
         projected = ops.matmul(self.rounding(x.real), real_matrix(self.weights)) + self.bias.real
         if self.auxiliary_weights:
             auxiliary = require_auxiliary(
@@ -123,7 +126,7 @@ class Rnn:
         def step(given: Value, states: list[Value], weights: Weights) -> list[Value]:
             return [self.activation(given + ops.matmul(self.rounding(states[0]), weights["recurrent"]))]
 
-        results = walk.scan(
+        results = time_order.scan(
             step, projected, [self.state.real], {"recurrent": real_matrix(self.recurrent_weights)}
         )
         return [x.encoding.encode(result) for result in results]
@@ -171,7 +174,7 @@ class Svdf:
     ) -> tuple[Tensor, Value]:
         """TFLite's integer form, where the output's range stands in for the activation."""
         features = fixed_point.rescale(
-            fixed_point.wide(ops.matmul(x.centered, integer_matrix(self.feature_weights))),
+            fixed_point.as_int64(ops.matmul(x.centered, integer_matrix(self.feature_weights))),
             [fixed_point.ratio(x.encoding.scale, self.feature_weights.encoding.scale, state.scale)],
         )
         features = ops.cast(fixed_point.saturate(features, past.dtype), past.dtype)
@@ -180,7 +183,7 @@ class Svdf:
             ops.cast(memory, dtypes.int32) * ops.cast(self.time_weights.stored, dtypes.int32)
         )
         steps = fixed_point.rescale(
-            fixed_point.wide(sums + self.bias.stored if self.bias else sums),
+            fixed_point.as_int64(sums + self.bias.stored if self.bias else sums),
             [fixed_point.ratio(state.scale, self.time_weights.encoding.scale, result.scale)],
         )
         stored = fixed_point.saturate(steps + result.zero_point, result.dtype)

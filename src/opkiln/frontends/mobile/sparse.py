@@ -3,7 +3,8 @@
 Axes may be cut into blocks first; the place within a block is then a further axis. A 4 x 4 matrix of
 2 x 2 blocks, of which the upper left and the lower right are stored:
 
-    Sparsity((4, 4), [0, 1, 2, 3], [0, 1], [Dense(2), Compressed([0, 1, 2], [0, 1]), Dense(2), Dense(2)])
+    levels = [DenseLevel(2), CompressedLevel([0, 1, 2], [0, 1]), DenseLevel(2), DenseLevel(2)]
+    Sparsity((4, 4), [0, 1, 2, 3], [0, 1], levels)
 """
 
 import math
@@ -21,7 +22,7 @@ from opkiln.ops.checks import require_equal
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseLevel:
     """Every branch has `size` children."""
 
     size: int
@@ -38,7 +39,7 @@ class Dense:
 
 
 @dataclass(frozen=True, eq=False)
-class Compressed:
+class CompressedLevel:
     """Branch `i` has the children `indices[segments[i] : segments[i + 1]]`, as in CSR."""
 
     segments: ArrayLike
@@ -47,7 +48,8 @@ class Compressed:
     """The extent of the axis. It is needed only within a block."""
 
     def count(self, branches: int, extent: int) -> int:
-        if (bounds := np.size(self.segments)) != branches + 1:
+        bounds = np.size(self.segments)
+        if bounds != branches + 1:
             raise ModelError(f"a sparse level has {bounds} segment bounds; expected {branches + 1}")
         return np.size(self.indices)
 
@@ -56,7 +58,8 @@ class Compressed:
         counts = np.diff(segments)
         if segments[0] != 0 or segments[-1] != len(indices) or (counts < 0).any():
             raise ModelError(f"the segments of a sparse level must rise from 0 to its {len(indices)} indices")
-        if (outside := indices[(indices < 0) | (indices >= extent)]).size:
+        outside = indices[(indices < 0) | (indices >= extent)]
+        if outside.size:
             raise ModelError(f"sparse index {outside[0]} is out of range for an axis of length {extent}")
         parents = np.repeat(np.arange(branches), counts)
         if len(np.unique(parents * extent + indices)) != len(indices):
@@ -71,7 +74,7 @@ class Sparsity:
     traversal_order: Sequence[int]
     """The axis of each level. Axis `len(shape) + i` runs within the blocks of axis `block_map[i]`."""
     block_map: Sequence[int]
-    levels: Sequence[Dense | Compressed]
+    levels: Sequence[DenseLevel | CompressedLevel]
 
     def densify(self, values: Value, fill: int = 0) -> Value:
         """The dense tensor, from the stored values in traversal order."""
@@ -81,8 +84,9 @@ class Sparsity:
 
     @cached_property
     def count(self) -> int:
-        """Of the stored values. Unlike `offsets`, it costs no memory, however damaged the sizes are."""
-        count, (extents, _) = 1, self._axes()
+        """How many values are stored. Unlike `offsets`, it allocates nothing, however damaged the file."""
+        extents, _ = self._axes()
+        count = 1
         for axis, level in zip(self.traversal_order, self.levels, strict=True):
             count = level.count(count, extents[axis])
         return count
@@ -115,7 +119,10 @@ class Sparsity:
 
 
 def block_sizes(
-    rank: int, traversal_order: Sequence[int], block_map: Sequence[int], levels: Sequence[Dense | Compressed]
+    rank: int,
+    traversal_order: Sequence[int],
+    block_map: Sequence[int],
+    levels: Sequence[DenseLevel | CompressedLevel],
 ) -> list[int]:
     """One for each entry of `block_map`. Also checks that the lists fit together."""
     count, order = rank + len(block_map), list(traversal_order)

@@ -34,12 +34,12 @@ def transposed_window(
 def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], fill: Value | None = None) -> Tensor:
     """`fill` is a stored value, by default the one that means 0."""
     require_extents((*before, *after), "padding")
-    return x.moved(ops.pad(x.stored, before, after, x.encoding.zero_point if fill is None else fill))
+    return x.with_stored(ops.pad(x.stored, before, after, x.encoding.zero_point if fill is None else fill))
 
 
 def depth_to_space(x: Value, block: int) -> Value:
     batch, height, width, channels = x.shape
-    depth = _exactly(channels, block * block, "channels")
+    depth = _count_blocks(channels, block * block, "channels")
     blocks = ops.relabel(x, (batch, height, width, block, block, depth))
     rows = ops.transpose(blocks, (0, 1, 3, 2, 4, 5))
     return ops.relabel(rows, (batch, height * block, width * block, depth))
@@ -47,7 +47,7 @@ def depth_to_space(x: Value, block: int) -> Value:
 
 def space_to_depth(x: Value, block: int) -> Value:
     batch, height, width, channels = x.shape
-    rows, columns = _exactly(height, block, "rows"), _exactly(width, block, "columns")
+    rows, columns = _count_blocks(height, block, "rows"), _count_blocks(width, block, "columns")
     blocks = ops.relabel(x, (batch, rows, block, columns, block, channels))
     cells = ops.transpose(blocks, (0, 1, 3, 2, 4, 5))
     return ops.relabel(cells, (batch, rows, columns, block * block * channels))
@@ -59,11 +59,13 @@ def space_to_batch(x: Tensor, blocks: Sequence[int], before: Sequence[Dim], afte
     others = [0] * (x.rank - 1 - count)
     padded = pad(x, [0, *before, *others], [0, *after, *others]).stored
     batch, space, rest = padded.shape[0], padded.shape[1 : 1 + count], padded.shape[1 + count :]
-    coarse = [_exactly(length, block, "padded cells") for length, block in zip(space, blocks, strict=True)]
+    coarse = [
+        _count_blocks(length, block, "padded cells") for length, block in zip(space, blocks, strict=True)
+    ]
     split = ops.relabel(padded, (batch, *_interleaved(coarse, blocks), *rest))
     end = 1 + 2 * count
     moved = ops.transpose(split, (*range(2, end, 2), 0, *range(1, end, 2), *range(end, split.rank)))
-    return x.moved(ops.relabel(moved, (batch * dims.product(blocks), *coarse, *rest)))
+    return x.with_stored(ops.relabel(moved, (batch * dims.product(blocks), *coarse, *rest)))
 
 
 def batch_to_space(
@@ -73,7 +75,7 @@ def batch_to_space(
     require_extents((*before, *after), "cropping")
     count = len(blocks)
     space, rest = x.shape[1 : 1 + count], x.shape[1 + count :]
-    batch = _exactly(x.shape[0], dims.example(dims.product(blocks)), "images")
+    batch = _count_blocks(x.shape[0], dims.example(dims.product(blocks)), "images")
     split = ops.relabel(x, (*blocks, batch, *space, *rest))
     end = 1 + 2 * count
     order = (count, *_interleaved(range(count + 1, end), range(count)), *range(end, split.rank))
@@ -124,7 +126,7 @@ def _resample(
     x: Tensor, positions: dict[int, Value], method: resampling.Nearest | resampling.Filter
 ) -> Tensor:
     widened = {axis: ops.cast(along, dtypes.float64) for axis, along in positions.items()}
-    return x.moved(resampling.resample(x.stored, widened, method, scales={}))
+    return x.with_stored(resampling.resample(x.stored, widened, method, scales={}))
 
 
 def strided_slice(
@@ -141,7 +143,8 @@ def strided_slice(
     """TensorFlow's: entry `i` is one term of a Python subscript, and bit `i` of each mask applies to it."""
     if not len(begins) == len(ends) == len(strides):
         raise ModelError(f"{len(begins)} begins, {len(ends)} ends and {len(strides)} strides do not pair up")
-    indexed = sum(not (ellipsis_mask | new_axis_mask) >> entry & 1 for entry in range(len(begins)))
+    takes_no_axis = ellipsis_mask | new_axis_mask
+    indexed = len([entry for entry in range(len(begins)) if not takes_no_axis & (1 << entry)])
     if indexed > x.rank or ellipsis_mask.bit_count() > 1:
         raise ModelError(f"a slice of {len(begins)} entries does not fit a tensor of rank {x.rank}")
     axis, skipped = 0, x.rank - indexed
@@ -150,13 +153,14 @@ def strided_slice(
         if ellipsis_mask & bit:
             axis += skipped
         elif new_axis_mask & bit:
-            x, axis = ops.unsqueeze(x, axis), axis + 1
+            x = ops.unsqueeze(x, axis)
+            axis += 1
         elif shrink_mask & bit:
             x = ops.take(x, ops.from_dims(0 if begin_mask & bit else begin), axis)
         else:
-            x = ops.slice(
-                x, axis, None if begin_mask & bit else begin, None if end_mask & bit else end, stride
-            )
+            start = None if begin_mask & bit else begin
+            stop = None if end_mask & bit else end
+            x = ops.slice(x, axis, start, stop, stride)
             axis += 1
     return x
 
@@ -183,7 +187,7 @@ def l2_normalize(x: Tensor, result: Encoding, axis: int = -1) -> Tensor:
     return result.encode(real / ops.maximum(ops.sqrt(squares), 1e-6))
 
 
-def _exactly(total: Dim, block: int, what: str) -> Dim:
+def _count_blocks(total: Dim, block: int, what: str) -> Dim:
     if block < 1:
         raise ModelError(f"a block size must be positive, not {block}")
     if not current().guards.equal(total % block, 0):

@@ -65,9 +65,8 @@ class Encoding:
             # A converter usually fits the type's range to the activation's, which leaves nothing to clamp.
             lowest, highest = dtypes.finite_range(self.dtype)
             ends = np.array(bounds, np.float32) / np.float32(self.scale)
-            low, high = np.clip(
-                np.trunc(ends + np.copysign(0.5, ends)) + self.zero_point, lowest, highest
-            ).tolist()
+            rounded_ends = np.trunc(ends + np.copysign(0.5, ends))  # halves go away from zero
+            low, high = np.clip(rounded_ends + self.zero_point, lowest, highest).tolist()
             stored = ops.clip(
                 stored, int(low) if low > lowest else None, int(high) if high < highest else None
             )
@@ -111,7 +110,7 @@ class Tensor:
     def is_bytes(self) -> bool:
         return self.encoding.is_quantized and self.encoding.dtype in (dtypes.int8, dtypes.uint8)
 
-    def moved(self, stored: Value) -> Tensor:
+    def with_stored(self, stored: Value) -> Tensor:
         """The same encoding on rearranged values, such as a reshape's or a gather's."""
         return Tensor(stored, self.encoding)
 

@@ -14,7 +14,7 @@ from opkiln.errors import ModelError, OpkilnError
 from opkiln.frontends.nnapi.model import NnapiModel
 from opkiln.frontends.nnapi.operand_checks import as_constant, check_channel_scales, check_quantization
 from opkiln.frontends.nnapi.operands import DTYPES, TENSORS
-from opkiln.frontends.nnapi.syntax import Operand, Operation, Subgraph
+from opkiln.frontends.nnapi.syntax import NnapiOperand, NnapiOperation, NnapiSubgraph
 from opkiln.frontends.nnapi.validation import checked_subgraph
 
 DEFAULT_LOOP_TIMEOUT = 2.0
@@ -30,7 +30,7 @@ class Model:
     """
 
     def __init__(self) -> None:
-        self._operands: list[Operand] = []
+        self._operands: list[NnapiOperand] = []
         self._names: set[str] = set()
         self._referenced: dict[int, Model] = {}
         self._operations: list[tuple[str, list[int], list[int]]] = []
@@ -63,10 +63,11 @@ class Model:
             raise ModelError(f"{what}: a {type} is a scalar, so it cannot have dims {extents}")
         if not all(0 <= extent < 1 << 32 for extent in extents):
             raise ModelError(f"{what}: dims must lie in 0..{(1 << 32) - 1}, not {extents}")
-        shape = tuple(extent or None for extent in extents) or (None if type in TENSORS else ())
+        has_unknown_rank = type in TENSORS and not extents
+        shape = None if has_unknown_rank else tuple(extent or None for extent in extents)
         (scale,) = _floats([scale], f"{what}: the scale")
         (zero_point,) = _integers([zero_point], f"{what}: the zero point")
-        operand = Operand(index, name, type, shape, scale, zero_point)
+        operand = NnapiOperand(index, name, type, shape, scale, zero_point)
         check_quantization(operand)
         self._operands.append(operand)
         self._names.add(name)
@@ -99,10 +100,9 @@ class Model:
         )
 
     def identify_inputs_and_outputs(self, inputs: Iterable[int], outputs: Iterable[int]) -> None:
-        self._inputs, self._outputs = (
-            self._indices(inputs, "the model's inputs"),
-            self._indices(outputs, "the model's outputs"),
-        )
+        input_indices = self._indices(inputs, "the model's inputs")
+        output_indices = self._indices(outputs, "the model's outputs")
+        self._inputs, self._outputs = input_indices, output_indices
 
     def relax_float32_to_float16(self, allow: bool = True) -> None:
         """Permit float32 work at float16 precision. The back ends keep float32 all the same."""
@@ -118,7 +118,7 @@ class Model:
         """Check the model as it stands and return a frozen copy. Making a session does this."""
         return NnapiModel(self._freeze({}, ()), self._loop_timeout)
 
-    def _freeze(self, done: dict[Model, Subgraph], callers: tuple[Model, ...]) -> Subgraph:
+    def _freeze(self, done: dict[Model, NnapiSubgraph], callers: tuple[Model, ...]) -> NnapiSubgraph:
         if self in callers:
             raise ModelError("a model cannot refer to itself, directly or through others")
         nesting_below = done[self].nesting if self in done else 0
@@ -133,17 +133,17 @@ class Model:
             except OpkilnError as error:
                 raise type(error)(f"in the subgraph of operand {index}: {error}") from None
 
-        def pick(indices: list[int]) -> tuple[Operand, ...]:
+        def pick(indices: list[int]) -> tuple[NnapiOperand, ...]:
             return tuple(operands[index] for index in indices)
 
         operations = [
-            Operation(index, name, pick(inputs), pick(outputs))
+            NnapiOperation(index, name, pick(inputs), pick(outputs))
             for index, (name, inputs, outputs) in enumerate(self._operations)
         ]
         done[self] = checked_subgraph(operands, operations, pick(self._inputs), pick(self._outputs))
         return done[self]
 
-    def _operand(self, index: int, what: str) -> Operand:
+    def _operand(self, index: int, what: str) -> NnapiOperand:
         return self._operands[self._indices([index], what)[0]]
 
     def _indices(self, given: Iterable[int], what: str) -> list[int]:

@@ -8,12 +8,12 @@ from opkiln.frontends.model import Model, ModelSummary, NodeArg
 from opkiln.frontends.nnapi import operations  # noqa: F401 - importing the package fills the registry
 from opkiln.frontends.nnapi.lowering import lower_operands
 from opkiln.frontends.nnapi.registry import OPERATIONS
-from opkiln.frontends.nnapi.syntax import Operand, Subgraph
+from opkiln.frontends.nnapi.syntax import NnapiOperand, NnapiSubgraph
 from opkiln.graph import Value, dtypes
 
 
 class NnapiModel(Model):
-    def __init__(self, main: Subgraph, loop_timeout: float) -> None:
+    def __init__(self, main: NnapiSubgraph, loop_timeout: float) -> None:
         self.main = main
         self.inputs = [_argument(operand, accepts_none=True) for operand in main.inputs]
         self.outputs = [_argument(operand) for operand in main.outputs]
@@ -50,6 +50,6 @@ class NnapiModel(Model):
         )
 
 
-def _argument(operand: Operand, accepts_none: bool = False) -> NodeArg:
+def _argument(operand: NnapiOperand, accepts_none: bool = False) -> NodeArg:
     element = "float" if operand.dtype == dtypes.float32 else operand.dtype.name
     return NodeArg(operand.name, f"tensor({element})", operand.dtype, operand.shape, accepts_none)

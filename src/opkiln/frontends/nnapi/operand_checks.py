@@ -7,11 +7,11 @@ import numpy as np
 
 from opkiln.errors import ModelError
 from opkiln.frontends.nnapi.operands import INT, PER_CHANNEL, QUANT8, QUANT16_ASYMM, SCALED
-from opkiln.frontends.nnapi.syntax import Operand
+from opkiln.frontends.nnapi.syntax import NnapiOperand
 from opkiln.graph import dtypes
 
 
-def check_quantization(operand: Operand) -> None:
+def check_quantization(operand: NnapiOperand) -> None:
     kind, scale, zero_point = operand.type, operand.scale, operand.zero_point
     if kind in SCALED:
         if not 0 < scale < np.inf:
@@ -29,7 +29,7 @@ def check_quantization(operand: Operand) -> None:
         raise ModelError(f"{operand}: a {kind} must have zero point 0, not {zero_point}")
 
 
-def check_channel_scales(operand: Operand) -> None:
+def check_channel_scales(operand: NnapiOperand) -> None:
     shape, axis, scales = operand.shape or (), operand.channel_dim, operand.channel_scales
     if operand.type not in PER_CHANNEL:
         raise ModelError(f"{operand}: only a {PER_CHANNEL[0]} has channel scales, not a {operand.type}")
@@ -43,7 +43,7 @@ def check_channel_scales(operand: Operand) -> None:
         raise ModelError(f"{operand}: channel scales must be positive and finite")
 
 
-def as_constant(operand: Operand, value: Any) -> np.ndarray:
+def as_constant(operand: NnapiOperand, value: Any) -> np.ndarray:
     """A read-only copy with the operand's type and shape. A flat list of the right length fits too."""
     try:
         given = np.asarray(value)

@@ -1,7 +1,7 @@
 """The table of operations. Each is one function, registered with its signature:
 
     @operation("SOFTMAX", "input:T[1-4] beta:float | axis:int -> output:T", T=FLOAT + QUANT8)
-    def softmax(call: Call) -> Tensor:
+    def softmax(call: NnapiCall) -> Tensor:
         logits = call["input"].real * call["beta"].real
         return call.result.encode(ops.softmax(logits, call.integer("axis", -1)))
 
@@ -16,9 +16,9 @@ A parameter is `name:kind`. An operation with several forms lists them all.
     *name:kind     one or more operands, or with `?`, any number
     |              the list may end here
 
-`check=` names a function of `Operands` for the rules that a signature cannot state. It runs when the model
-is finished. The operation's function runs when a plan is made, and reads its `Call` by name or by input
-position. It returns a `Tensor` or stored `Value` for each output; surplus ones are dropped.
+`check=` names a function of `DeclaredOperands` for the rules that a signature cannot state. It runs when the
+model is finished. The operation's function runs when a plan is made, and reads its `NnapiCall` by name or by
+input position. It returns a `Tensor` or stored `Value` for each output; surplus ones are dropped.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,8 +30,8 @@ import numpy as np
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.mobile.tensors import RELU, RELU1, RELU6, UNBOUNDED, Bounds, Encoding, Tensor
-from opkiln.frontends.nnapi.signatures import Signature, Slot, Types
-from opkiln.frontends.nnapi.syntax import Operand
+from opkiln.frontends.nnapi.signatures import OperandSlot, OperationSignature, Types
+from opkiln.frontends.nnapi.syntax import NnapiOperand
 from opkiln.graph import Dim, Value, current
 from opkiln.graph.dims import example
 
@@ -39,15 +39,15 @@ Key = str | int
 T = TypeVar("T")
 
 
-class Operands:
+class DeclaredOperands:
     """One operation's operands, as the model declares them."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[OperandSlot]) -> None:
         self.slots = slots
         self.inputs = [slot for slot in slots if slot.side == "input"]
         self.outputs = [slot for slot in slots if slot.side == "output"]
 
-    def named(self, key: Key) -> list[Slot]:
+    def named(self, key: Key) -> list[OperandSlot]:
         if isinstance(key, int):
             return self.inputs[key : key + 1]
         return [slot for slot in self.slots if slot.parameter.name == key]
@@ -56,7 +56,7 @@ class Operands:
         """Whether the operand is listed and not omitted."""
         return any(not slot.operand.is_omitted for slot in self.named(key))
 
-    def operand(self, key: Key) -> Operand:
+    def operand(self, key: Key) -> NnapiOperand:
         return self.named(key)[0].operand
 
     def label(self, key: Key) -> str:
@@ -73,10 +73,10 @@ class Operands:
             raise self.error(key, f"has {found}; {rule} {scale:g} and {zero_point}")
 
 
-class Call(Operands):
+class NnapiCall(DeclaredOperands):
     """The operands with their values. Any of them may be known only at run time."""
 
-    def __init__(self, slots: Sequence[Slot], values: Sequence[Tensor | None]) -> None:
+    def __init__(self, slots: Sequence[OperandSlot], values: Sequence[Tensor | None]) -> None:
         super().__init__(slots)
         self._values = values
 
@@ -137,7 +137,8 @@ class Call(Operands):
         return float(ops.value_of(self[key].stored).item())
 
     def choice(self, key: Key, choices: dict[int, T]) -> T:
-        if (code := self.integer(key)) not in choices:
+        code = self.integer(key)
+        if code not in choices:
             raise self.error(key, f"holds {code}; expected one of {list(choices)}")
         return choices[code]
 
@@ -158,11 +159,11 @@ class Call(Operands):
     def image(self, key: Key = "input") -> Tensor:
         """A tensor as channels-last, whatever the parameter `layout` says."""
         x = self[key]
-        return x.moved(ops.move_axis(x.stored, 1, -1)) if self.flag("layout") else x
+        return x.with_stored(ops.move_axis(x.stored, 1, -1)) if self.flag("layout") else x
 
     def laid_out(self, image: Tensor) -> Tensor:
         """A channels-last result in the layout that the parameter `layout` asks for."""
-        return image.moved(ops.move_axis(image.stored, -1, 1)) if self.flag("layout") else image
+        return image.with_stored(ops.move_axis(image.stored, -1, 1)) if self.flag("layout") else image
 
 
 def at_least_1d(x: Value) -> Value:
@@ -170,23 +171,23 @@ def at_least_1d(x: Value) -> Value:
     return x if x.rank else ops.relabel(x, (1,))
 
 
-Lower = Callable[[Call], Tensor | Value | Sequence[Tensor | Value]]
-Check = Callable[[Operands], None]
+Lower = Callable[[NnapiCall], Tensor | Value | Sequence[Tensor | Value]]
+Check = Callable[[DeclaredOperands], None]
 
 
 @dataclass(frozen=True)
-class Definition:
-    signature: Signature
+class OperationDefinition:
+    signature: OperationSignature
     check: Check | None
     lower: Lower
 
 
-OPERATIONS: dict[str, Definition] = {}
+OPERATIONS: dict[str, OperationDefinition] = {}
 
 
 def operation(name: str, *forms: str, check: Check | None = None, **families: Types) -> Callable[[T], T]:
     def register(lower: Any) -> Any:
-        OPERATIONS[name] = Definition(Signature(forms, families), check, lower)
+        OPERATIONS[name] = OperationDefinition(OperationSignature(forms, families), check, lower)
         return lower
 
     return register

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.errors import ModelError
 from opkiln.frontends.nnapi.operands import BOOL, DTYPES, INT, SCALED
-from opkiln.frontends.nnapi.syntax import Operand
+from opkiln.frontends.nnapi.syntax import NnapiOperand
 
 Types = tuple[str, ...]
 
@@ -31,13 +31,13 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Slot:
+class OperandSlot:
     """An operand in its place in one operation."""
 
     side: str
     position: int
     parameter: Parameter
-    operand: Operand
+    operand: NnapiOperand
 
     def __str__(self) -> str:
         return f"{self.side} {self.position} ({self.parameter.name}, {self.operand})"
@@ -66,28 +66,30 @@ class ParameterList:
 
     @property
     def fewest(self) -> int:
-        return sum(not (each.repeats and each.is_optional) for each in self.parameters[: self.counts[0]])
+        shortest = self.parameters[: self.counts[0]]
+        return len([each for each in shortest if not (each.repeats and each.is_optional)])
 
-    def bind(self, operands: Sequence[Operand]) -> list[Slot]:
+    def bind(self, operands: Sequence[NnapiOperand]) -> list[OperandSlot]:
         copies = len(operands) - len(self.parameters) + 1
-        parameters = [
-            replace(each, is_optional=False) if each.repeats else each
-            for each in self.parameters
-            for _ in range(copies if each.repeats else 1)
-        ]
+        parameters = []
+        for parameter in self.parameters:
+            if parameter.repeats:
+                parameters += [replace(parameter, is_optional=False)] * copies
+            else:
+                parameters.append(parameter)
         pairs = zip(parameters, operands, strict=False)
-        return [Slot(self.side, position, *pair) for position, pair in enumerate(pairs)]
+        return [OperandSlot(self.side, position, *pair) for position, pair in enumerate(pairs)]
 
 
-class Signature:
+class OperationSignature:
     def __init__(self, forms: Sequence[str], families: Mapping[str, Types]) -> None:
         self._families = families
-        self._forms = [
-            (ParameterList("input", inputs), ParameterList("output", outputs))
-            for inputs, outputs in (form.split("->") for form in forms)
-        ]
+        self._forms: list[tuple[ParameterList, ParameterList]] = []
+        for form in forms:
+            inputs, outputs = form.split("->")
+            self._forms.append((ParameterList("input", inputs), ParameterList("output", outputs)))
 
-    def bind(self, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> list[Slot]:
+    def bind(self, inputs: Sequence[NnapiOperand], outputs: Sequence[NnapiOperand]) -> list[OperandSlot]:
         """The operands in the form that fits them. If none does, the nearest one's complaint is raised."""
         forms = self._forms
         for side, operands in enumerate((inputs, outputs)):
@@ -95,12 +97,12 @@ class Signature:
             forms = [form for form in forms if form[side].takes(len(operands))]
             if not forms:
                 raise ModelError(f"has {len(operands)} {lists[0].side}s; expected {_spell_counts(lists)}")
-        slots = min(
-            (takes.bind(inputs) + gives.bind(outputs) for takes, gives in forms),
-            key=lambda slots: len(self._type_complaints(slots)),
-        )
-        for complaint in self._type_complaints(slots):
-            raise ModelError(complaint)
+        candidates = [
+            input_list.bind(inputs) + output_list.bind(outputs) for input_list, output_list in forms
+        ]
+        slots = min(candidates, key=lambda candidate: len(self._type_complaints(candidate)))
+        if complaints := self._type_complaints(slots):
+            raise ModelError(complaints[0])
         for slot in slots:
             if not slot.operand.is_omitted:
                 _check_declaration(slot, _first_tensor(slots))
@@ -108,31 +110,35 @@ class Signature:
                 raise ModelError(f"{slot} is omitted, but is not optional")
         return slots
 
-    def _type_complaints(self, slots: Sequence[Slot]) -> list[str]:
-        complaints, lead = [], _first_tensor(slots)
-        chosen: dict[str, Slot] = {}
+    def _type_complaints(self, slots: Sequence[OperandSlot]) -> list[str]:
+        complaints = []
+        lead = _first_tensor(slots)
+        first_of_kind: dict[str, OperandSlot] = {}
         for slot in slots:
             kind, found = slot.parameter.kind, slot.operand.type
             if slot.operand.is_omitted:
                 continue
-            if model := lead if kind == "same" else chosen.get(kind):
-                allowed, reason = (model.operand.type,), f", as {model} is"
+            to_match = lead if kind == "same" else first_of_kind.get(kind)
+            allowed: Types
+            if to_match:
+                allowed = (to_match.operand.type,)
             elif kind == "float":
-                allowed, reason = ("FLOAT16" if lead.operand.type == "TENSOR_FLOAT16" else "FLOAT32",), ""
+                allowed = ("FLOAT16",) if lead.operand.type == "TENSOR_FLOAT16" else ("FLOAT32",)
             else:
-                allowed, reason = self._families.get(kind) or _KINDS[kind], ""  # type: ignore[assignment]
+                allowed = self._families.get(kind) or _KINDS[kind]
             if found not in allowed:
+                reason = f", as {to_match} is" if to_match else ""
                 complaints.append(f"{slot} is a {found}; expected {_either(allowed)}{reason}")
             elif kind in self._families and len(kind) == 1:
-                chosen.setdefault(kind, slot)
+                first_of_kind.setdefault(kind, slot)
         return complaints
 
 
-def _first_tensor(slots: Sequence[Slot]) -> Slot:
+def _first_tensor(slots: Sequence[OperandSlot]) -> OperandSlot:
     return next((slot for slot in slots if slot.operand.type.startswith("TENSOR_")), slots[0])
 
 
-def _check_declaration(slot: Slot, lead: Slot) -> None:
+def _check_declaration(slot: OperandSlot, lead: OperandSlot) -> None:
     operand = slot.operand
     if operand.shape is not None:
         slot.check_rank(len(operand.shape))

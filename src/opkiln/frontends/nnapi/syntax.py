@@ -14,7 +14,7 @@ from opkiln.graph import DType
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class NnapiOperand:
     index: int
     name: str
     type: str
@@ -25,7 +25,7 @@ class Operand:
     channel_scales: tuple[float, ...] = ()
     channel_dim: int = 0
     constant: np.ndarray | None = None
-    subgraph: Subgraph | None = None
+    subgraph: NnapiSubgraph | None = None
     is_omitted: bool = False
 
     def __str__(self) -> str:
@@ -72,30 +72,30 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Operation:
+class NnapiOperation:
     index: int
     type: str
-    inputs: tuple[Operand, ...]
-    outputs: tuple[Operand, ...]
+    inputs: tuple[NnapiOperand, ...]
+    outputs: tuple[NnapiOperand, ...]
 
     def __str__(self) -> str:
         return f"operation {self.index} ({self.type})"
 
 
 @dataclass(frozen=True, eq=False)
-class Subgraph:
-    operands: tuple[Operand, ...]
-    operations: tuple[Operation, ...]
+class NnapiSubgraph:
+    operands: tuple[NnapiOperand, ...]
+    operations: tuple[NnapiOperation, ...]
     """In an order in which they can run."""
-    inputs: tuple[Operand, ...]
-    outputs: tuple[Operand, ...]
+    inputs: tuple[NnapiOperand, ...]
+    outputs: tuple[NnapiOperand, ...]
 
     @cached_property
     def nesting(self) -> int:
         """The length of the longest chain of subgraphs below this one."""
         return max((1 + operand.subgraph.nesting for operand in self.operands if operand.subgraph), default=0)
 
-    def walk(self) -> Iterator[Subgraph]:
+    def walk(self) -> Iterator[NnapiSubgraph]:
         """This subgraph and all that it refers to, once each."""
         found, seen = [self], {self}
         for graph in found:

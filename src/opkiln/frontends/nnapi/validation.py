@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from opkiln.errors import ModelError, OpkilnError
 from opkiln.frontends.nnapi.lowering import slots_of
 from opkiln.frontends.nnapi.operands import PER_CHANNEL
-from opkiln.frontends.nnapi.registry import OPERATIONS, Operands
-from opkiln.frontends.nnapi.syntax import Operand, Operation, Subgraph
+from opkiln.frontends.nnapi.registry import OPERATIONS, DeclaredOperands
+from opkiln.frontends.nnapi.syntax import NnapiOperand, NnapiOperation, NnapiSubgraph
 
 
 def checked_subgraph(
-    operands: Sequence[Operand],
-    operations: Sequence[Operation],
-    inputs: Sequence[Operand],
-    outputs: Sequence[Operand],
-) -> Subgraph:
+    operands: Sequence[NnapiOperand],
+    operations: Sequence[NnapiOperation],
+    inputs: Sequence[NnapiOperand],
+    outputs: Sequence[NnapiOperand],
+) -> NnapiSubgraph:
     for operand in operands:
         if operand.type in PER_CHANNEL and not operand.channel_scales:
             raise ModelError(f"{operand} has no channel scales; call set_operand_channel_quant")
@@ -30,13 +30,15 @@ def checked_subgraph(
     for position, operand in enumerate(outputs):
         if operand not in writers:
             raise ModelError(f"no operation writes the model's output {position} ({operand})")
-    return Subgraph(tuple(operands), _in_running_order(operations, writers), tuple(inputs), tuple(outputs))
+    return NnapiSubgraph(
+        tuple(operands), _in_running_order(operations, writers), tuple(inputs), tuple(outputs)
+    )
 
 
-def _check_interface(inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+def _check_interface(inputs: Sequence[NnapiOperand], outputs: Sequence[NnapiOperand]) -> None:
     if not outputs:
         raise ModelError("the model has no outputs; call identify_inputs_and_outputs")
-    roles: dict[Operand, str] = {}
+    roles: dict[NnapiOperand, str] = {}
     for side, listed in (("input", inputs), ("output", outputs)):
         for position, operand in enumerate(listed):
             role = f"the model's {side} {position}"
@@ -49,8 +51,10 @@ def _check_interface(inputs: Sequence[Operand], outputs: Sequence[Operand]) -> N
             roles[operand] = role
 
 
-def _writers(operations: Sequence[Operation], inputs: set[Operand]) -> dict[Operand, Operation]:
-    writers: dict[Operand, Operation] = {}
+def _writers(
+    operations: Sequence[NnapiOperation], inputs: set[NnapiOperand]
+) -> dict[NnapiOperand, NnapiOperation]:
+    writers: dict[NnapiOperand, NnapiOperation] = {}
     for operation in operations:
         for position, operand in enumerate(operation.outputs):
             if operand in writers:
@@ -66,7 +70,7 @@ def _writers(operations: Sequence[Operation], inputs: set[Operand]) -> dict[Oper
     return writers
 
 
-def _check_operation(operation: Operation, variables: set[Operand]) -> None:
+def _check_operation(operation: NnapiOperation, variables: set[NnapiOperand]) -> None:
     for position, operand in enumerate(operation.inputs):
         if not (operand.is_set or operand in variables):
             raise ModelError(
@@ -77,17 +81,18 @@ def _check_operation(operation: Operation, variables: set[Operand]) -> None:
     if definition := OPERATIONS.get(operation.type):
         slots = slots_of(operation)
         if definition.check:
-            definition.check(Operands(slots))
+            definition.check(DeclaredOperands(slots))
 
 
 def _in_running_order(
-    operations: Sequence[Operation], writers: dict[Operand, Operation]
-) -> tuple[Operation, ...]:
+    operations: Sequence[NnapiOperation], writers: dict[NnapiOperand, NnapiOperation]
+) -> tuple[NnapiOperation, ...]:
     needs = {each: [writers[operand] for operand in each.inputs if operand in writers] for each in operations}
     try:
         return tuple(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
-        first, second, *_ = cycle = error.args[1]
+        cycle = error.args[1]
+        first, second = cycle[:2]
         link = next(operand for operand in second.inputs if operand in first.outputs)
         path = " -> ".join(map(str, cycle))
         raise ModelError(f"{link} depends on itself, through the cycle {path}") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 from opkiln.frontends.mobile import spatial
 from opkiln.frontends.mobile.tensors import Tensor
-from opkiln.frontends.nnapi.registry import Call
+from opkiln.frontends.nnapi.registry import NnapiCall
 from opkiln.graph import Dim
 
 EXPLICIT = "pad_left:int pad_right:int pad_top:int pad_bottom:int stride_w:int stride_h:int"
@@ -17,16 +17,18 @@ def forms(head: str, tail: str) -> list[str]:
     return [f"{head} {middle} {tail}" for middle in (EXPLICIT, IMPLICIT)]
 
 
-def pair(call: Call, stem: str) -> list[int]:
+def pair(call: NnapiCall, stem: str) -> list[int]:
     """Height and width, or ones if the operands are absent."""
     return [call.integer(f"{stem}_{side}", 1, at_least=1) for side in "hw"]
 
 
-def is_same(call: Call) -> bool:
+def is_same(call: NnapiCall) -> bool:
     return call.choice("padding", {1: True, 2: False})
 
 
-def geometry(call: Call, image: Tensor, size: Sequence[Dim], is_transposed: bool = False) -> dict[str, Any]:
+def geometry(
+    call: NnapiCall, image: Tensor, size: Sequence[Dim], is_transposed: bool = False
+) -> dict[str, Any]:
     """The window's keywords for the functions in `mobile.layers`."""
     strides, dilations = pair(call, "stride"), pair(call, "dilation")
     if "padding" in call:

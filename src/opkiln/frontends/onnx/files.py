@@ -86,8 +86,8 @@ class _Walker:
             )
         if length >= _LARGE and (kind, number) == ("tensor", _RAW_DATA):
             return self._lift(length)
-        if length >= _LARGE and (inner := _PATHS_TO_TENSORS.get((kind, number))):
-            payload = self.message(inner, stop, depth + 1)
+        if length >= _LARGE and (kind, number) in _PATHS_TO_TENSORS:
+            payload = self.message(_PATHS_TO_TENSORS[kind, number], stop, depth + 1)
             return _encode_varint(tag) + _encode_varint(len(payload)) + payload
         return self._copy(start, stop)
 
@@ -95,9 +95,13 @@ class _Walker:
         if wire_type == _VARINT:
             self._varint()
             return 0
-        if wire_type not in (_SIZED, _FIXED32, _FIXED64):
-            raise DecodeError(f"wire type {wire_type}")
-        return self._varint() if wire_type == _SIZED else 4 if wire_type == _FIXED32 else 8
+        if wire_type == _SIZED:
+            return self._varint()
+        if wire_type == _FIXED32:
+            return 4
+        if wire_type == _FIXED64:
+            return 8
+        raise DecodeError(f"wire type {wire_type}")
 
     def _varint(self) -> int:
         number = 0
@@ -126,5 +130,10 @@ class _Walker:
 
 
 def _encode_varint(number: int) -> bytes:
-    groups = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+    """Seven bits to a byte, the lowest first. A byte's top bit says that another follows."""
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append((number & 0x7F) | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)

@@ -11,8 +11,8 @@ from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.model import Model, ModelMetadata, ModelSummary
 from opkiln.frontends.onnx import operators  # noqa: F401 (importing them fills the registry)
 from opkiln.frontends.onnx.files import parse_model
-from opkiln.frontends.onnx.reader import Reader, domain_name, read_opsets, text
-from opkiln.frontends.onnx.scope import Scope
+from opkiln.frontends.onnx.reader import ProtoReader, domain_name, read_opsets, text
+from opkiln.frontends.onnx.scope import OnnxScope
 from opkiln.frontends.onnx.survey import Survey
 from opkiln.frontends.onnx.tensors import TensorReader
 from opkiln.graph import Value
@@ -20,19 +20,17 @@ from opkiln.graph import Value
 
 class OnnxModel(Model):
     def __init__(self, proto: onnx.ModelProto, tensors: TensorReader | None = None) -> None:
-        reader = Reader(tensors or TensorReader())
+        reader = ProtoReader(tensors or TensorReader())
         self.graph = graph = reader.graph(proto.graph)
         if not graph.outputs:
             raise ModelError("the model's graph has no outputs")
         if graph.free_names:
             raise ModelError(f"nothing produces the tensor {graph.free_names[0]!r}")
-        functions = {
-            (domain_name(function.domain), text(function.name), text(function.overload)): reader.function(
-                function
-            )
-            for function in proto.functions
-        }
-        self.scope = Scope(read_opsets(proto), functions)
+        functions = {}
+        for function in proto.functions:
+            key = domain_name(function.domain), text(function.name), text(function.overload)
+            functions[key] = reader.function(function)
+        self.scope = OnnxScope(read_opsets(proto), functions)
         self.survey = Survey(graph, self.scope)
         self.producer = f"{proto.producer_name} {proto.producer_version}".strip()
         self.metadata = ModelMetadata(

@@ -10,11 +10,11 @@ from onnx import AttributeProto
 from opkiln.errors import ModelError, OpkilnError
 from opkiln.frontends.model import NodeArg
 from opkiln.frontends.onnx.limits import MAX_DEPTH, MAX_NODES
-from opkiln.frontends.onnx.syntax import OnnxFunction, OnnxGraph, OnnxNode, Reference
+from opkiln.frontends.onnx.syntax import AttributeReference, OnnxFunction, OnnxGraph, OnnxNode
 from opkiln.frontends.onnx.tensors import TensorReader, element_type
 
 
-class Reader:
+class ProtoReader:
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
         self._nodes_left = MAX_NODES
@@ -55,7 +55,7 @@ class Reader:
 
     def _attribute(self, proto: AttributeProto, depth: int) -> Any:
         if proto.ref_attr_name:
-            return Reference(text(proto.ref_attr_name))
+            return AttributeReference(text(proto.ref_attr_name))
         match proto.type:
             case AttributeProto.INT | AttributeProto.INTS | AttributeProto.FLOAT | AttributeProto.FLOATS:
                 return onnx.helper.get_attribute_value(proto)
@@ -108,7 +108,8 @@ def _checked(graph: OnnxGraph) -> OnnxGraph:
     if "" in inputs or any(not arg.name for arg in graph.outputs):
         raise ModelError("an input or output of the graph has no name")
     made = [name for node in graph.nodes for name in node.outputs if name]
-    for name, count in Counter([*inputs, *(graph.initializers.keys() - inputs), *made]).items():
+    stored = graph.initializers.keys() - inputs  # an initializer may also be listed as an input
+    for name, count in Counter([*inputs, *stored, *made]).items():
         if count > 1:
             makers = "".join(f"; by {node.label}" for node in graph.nodes if name in node.outputs)
             raise ModelError(f"the tensor {name!r} is defined more than once{makers}")
@@ -131,8 +132,9 @@ def _argument(info: onnx.ValueInfoProto) -> NodeArg:
 
 
 def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    # Some exporters write -1 for a dynamic dim.
-    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else text(dim.dim_param) or None
+    if dim.HasField("dim_value") and dim.dim_value >= 0:  # some exporters write -1 for a dynamic dim
+        return dim.dim_value
+    return text(dim.dim_param) or None
 
 
 def _spell_type(type: onnx.TypeProto) -> str:

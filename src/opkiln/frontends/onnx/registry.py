@@ -29,7 +29,7 @@ Lowering = Callable[[list[Value | None], dict[str, Any], Any], list[Value | None
 F = TypeVar("F", bound=Callable[..., Result])
 
 
-class Operator:
+class OnnxOperator:
     def __init__(
         self, function: Callable[..., Result], since: int, rest: Sequence[Callable[..., Any]] = ()
     ) -> None:
@@ -120,7 +120,7 @@ def _spell(annotation: Any) -> str:
     return f"of type {annotation.__name__}"
 
 
-OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+OPERATORS: dict[tuple[str, str], list[OnnxOperator]] = {}
 """By domain and name, the newest version first."""
 
 
@@ -129,12 +129,12 @@ def operator(
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
         versions = OPERATORS.setdefault((domain, name), [])
-        versions.insert(0, Operator(function, since, rest))
+        versions.insert(0, OnnxOperator(function, since, rest))
         versions.sort(key=lambda version: -version.since)
         return function
 
     return register
 
 
-def find(domain: str, name: str, opset: int) -> Operator | None:
+def find(domain: str, name: str, opset: int) -> OnnxOperator | None:
     return next((version for version in OPERATORS.get((domain, name), ()) if version.since <= opset), None)

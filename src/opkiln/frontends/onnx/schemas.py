@@ -10,8 +10,8 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from opkiln.errors import ModelError, UnsupportedError
-from opkiln.frontends.onnx.reader import Reader
-from opkiln.frontends.onnx.syntax import OnnxFunction, OnnxGraph, OnnxNode, Reference
+from opkiln.frontends.onnx.reader import ProtoReader
+from opkiln.frontends.onnx.syntax import AttributeReference, OnnxFunction, OnnxGraph, OnnxNode
 from opkiln.frontends.onnx.tensors import TensorReader
 from opkiln.graph import Value, dtypes
 
@@ -35,12 +35,12 @@ def check_node(schema: OpSchema, node: OnnxNode, inputs: Sequence[Value | None])
     """Spares each operator from checking the types of its attributes, and that a tensor is a tensor."""
     declared = attribute_types(schema)
     for name, value in node.attributes.items():
-        if isinstance(value, Reference):
+        if isinstance(value, AttributeReference):
             raise ModelError(f"attribute {name!r} refers to {value.name!r} outside any function")
-        if name in declared and not _is_of_type(
-            value, kind := onnx.AttributeProto.AttributeType.Name(declared[name])
-        ):
-            raise ModelError(f"attribute {name!r} must be of type {kind}")
+        if name in declared:
+            kind = onnx.AttributeProto.AttributeType.Name(declared[name])
+            if not _is_of_type(value, kind):
+                raise ModelError(f"attribute {name!r} must be of type {kind}")
     for index, x in enumerate(inputs):
         if x is not None and x.dtype == dtypes.opaque and schema.inputs:
             parameter = schema.inputs[min(index, len(schema.inputs) - 1)]
@@ -50,7 +50,7 @@ def check_node(schema: OpSchema, node: OnnxNode, inputs: Sequence[Value | None])
 
 @lru_cache(maxsize=1024)
 def attribute_types(schema: Any) -> dict[str, Any]:
-    """As `AttributeProto` numbers them."""
+    """The type of each attribute, as `AttributeProto` numbers the types."""
     return {name: attribute.type.value for name, attribute in schema.attributes.items()}
 
 
@@ -79,7 +79,7 @@ def standard_function(
         body = native.get_context_dependent_function_with_opset_version(version, call, types)
     if not body:
         raise UnsupportedError("the standard has no definition for these attributes and input types")
-    reader = Reader(TensorReader())
+    reader = ProtoReader(TensorReader())
     function = reader.function(onnx.FunctionProto.FromString(body))
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     function.defaults = reader.attributes(default for default in defaults if default.type)

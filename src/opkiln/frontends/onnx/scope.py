@@ -14,7 +14,7 @@ from opkiln.graph import Value, current
 
 
 @dataclass(frozen=True)
-class Scope:
+class OnnxScope:
     """The opsets under which nodes are read, and the model's own functions."""
 
     opsets: Mapping[str, int]
@@ -23,14 +23,15 @@ class Scope:
     def opset(self, node: OnnxNode) -> int:
         return self.opsets.get(node.domain, NEWEST_OPSETS.get(node.domain, 1))
 
-    def inside(self, function: OnnxFunction) -> Scope:
-        return Scope({**self.opsets, **function.opsets}, self.functions)
+    def inside(self, function: OnnxFunction) -> OnnxScope:
+        return OnnxScope({**self.opsets, **function.opsets}, self.functions)
 
     def find(self, node: OnnxNode) -> registry.Lowering | OnnxFunction | None:
-        """The first there is of: the user's operator, the model's function, ours, the standard's body."""
+        """Tries in turn the user's operators, the model's functions, ours, and the standard's definitions."""
         key = node.domain, node.op_type, self.opset(node)
         found = custom.find(node.domain, node.op_type) or self.functions.get(node.function_key)
-        if found := found or registry.find(*key):
+        found = found or registry.find(*key)
+        if found:
             return found
         schema = schemas.find(*key)
         return _lower_definition if schema and schemas.has_body(schema) else None
@@ -52,16 +53,18 @@ class Scope:
             with current().lowering(node.label):
                 visible = {name: read(name) for name in node.reads}
                 results = self._lower_node(NodeContext(node, self, visible, graph, given))
-            values.update(
-                (name, x) for name, x in zip(node.outputs, results, strict=False) if name and x is not None
-            )
+            for name, x in zip(node.outputs, results, strict=False):
+                if name and x is not None:
+                    values[name] = x
         return [read(name) for name in fetch]
 
     def call(self, function: OnnxFunction, context: NodeContext) -> list[Value | None]:
         """Inline the function in place of the node."""
         node, body = context.syntax, function.body_for(context.syntax)
         given = {name: context.visible[name] for name in node.outer_names}
-        given |= {arg.name: context.visible[x] for arg, x in zip(body.inputs, node.inputs, strict=False) if x}
+        for parameter, name in zip(body.inputs, node.inputs, strict=False):
+            if name:
+                given[parameter.name] = context.visible[name]
         wanted = [arg.name for index, arg in enumerate(body.outputs) if context.wants(index)]
         results = iter(self.inside(function).lower(body, given, wanted))
         return [next(results) if name else None for name in node.outputs]
@@ -91,7 +94,7 @@ def _lower_definition(
     assert schema is not None
     # The standard's bodies call the standard's operators, whatever functions the model defines.
     function = schemas.standard_function(schema, node, inputs, context.opset)
-    return Scope(context.scope.opsets).call(function, context)
+    return OnnxScope(context.scope.opsets).call(function, context)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class NodeContext:
     """What an operator can ask about the node that it is lowering."""
 
     syntax: OnnxNode
-    scope: Scope
+    scope: OnnxScope
     visible: dict[str, Value]
     """The node's inputs, and the outer values that its subgraphs read, by name."""
     graph: OnnxGraph
@@ -117,3 +120,8 @@ class NodeContext:
     def wants(self, index: int) -> bool:
         """Whether the node has this optional output."""
         return index < self.output_count and bool(self.syntax.outputs[index])
+
+    @property
+    def wants_extra_outputs(self) -> bool:
+        """Whether the node has any output but the first."""
+        return any(self.syntax.outputs[1:])

@@ -8,7 +8,7 @@ from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.onnx import custom, ignored_attributes
 from opkiln.frontends.onnx.limits import NEWEST_OPSETS
 from opkiln.frontends.onnx.reader import require_within_limits
-from opkiln.frontends.onnx.scope import Scope
+from opkiln.frontends.onnx.scope import OnnxScope
 from opkiln.frontends.onnx.syntax import OnnxFunction, OnnxGraph, OnnxNode
 
 
@@ -25,7 +25,7 @@ class Survey:
     A function's nodes are counted once.
     """
 
-    def __init__(self, graph: OnnxGraph, scope: Scope) -> None:
+    def __init__(self, graph: OnnxGraph, scope: OnnxScope) -> None:
         self.operators: Counter[str] = Counter()
         self.unsupported: dict[str, str] = {}
         """For each operator that cannot be lowered, where it is first used."""
@@ -33,7 +33,7 @@ class Survey:
         self._warned: set[tuple[str, str]] = set()
         self._visit_graph(graph, scope, 0)
 
-    def _visit_graph(self, graph: OnnxGraph, scope: Scope, depth: int) -> _Extent:
+    def _visit_graph(self, graph: OnnxGraph, scope: OnnxScope, depth: int) -> _Extent:
         require_within_limits(0, depth)
         inner = [extent for node in graph.nodes for extent in self._visit_node(node, scope, depth + 1)]
         nodes = len(graph.nodes) + sum(extent.nodes for extent in inner)
@@ -41,7 +41,7 @@ class Survey:
         require_within_limits(nodes, depth + levels)
         return _Extent(nodes, levels)
 
-    def _visit_node(self, node: OnnxNode, scope: Scope, depth: int) -> list[_Extent]:
+    def _visit_node(self, node: OnnxNode, scope: OnnxScope, depth: int) -> list[_Extent]:
         """The extents of the graphs inside it."""
         self.operators[node.qualified_type] += 1
         _check_opset(node, scope)
@@ -64,9 +64,12 @@ class Survey:
             message = f"{node.label}: ignoring the attribute {attribute!r}, which no schema defines"
             warnings.warn(message, stacklevel=1)
 
-    def _visit_function(self, function: OnnxFunction, call: OnnxNode, scope: Scope, depth: int) -> _Extent:
+    def _visit_function(
+        self, function: OnnxFunction, call: OnnxNode, scope: OnnxScope, depth: int
+    ) -> _Extent:
         if function not in self._functions:
-            for name in function.body.free_names:
+            if function.body.free_names:
+                name = function.body.free_names[0]
                 raise ModelError(
                     f"nothing in the function {call.qualified_type} produces the tensor {name!r}"
                 )
@@ -77,12 +80,13 @@ class Survey:
         return extent
 
 
-def _check_opset(node: OnnxNode, scope: Scope) -> None:
+def _check_opset(node: OnnxNode, scope: OnnxScope) -> None:
     domain, opset = node.domain or "ai.onnx", scope.opset(node)
     if not 1 <= opset < 1 << 31:
         raise ModelError(f"{opset} is not a valid opset of {domain}")
-    # Like ONNX Runtime, do without the import of any other domain whose operator is known.
+    # As in ONNX Runtime, a known operator of a domain other than ai.onnx needs no import.
     if node.domain not in scope.opsets and not (node.domain and scope.find(node)):
         raise ModelError(f"the model imports no opset for the domain {domain!r}").at(node.label)
-    if opset > (newest := NEWEST_OPSETS.get(node.domain, opset)):
+    newest = NEWEST_OPSETS.get(node.domain, opset)
+    if opset > newest:
         raise UnsupportedError(f"the model uses opset {opset} of {domain}; opkiln knows up to {newest}")

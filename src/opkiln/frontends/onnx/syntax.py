@@ -18,7 +18,7 @@ FunctionKey = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
-class Reference:
+class AttributeReference:
     """An attribute in a function's body that takes its value from an attribute of the call."""
 
     name: str
@@ -108,8 +108,11 @@ class OnnxGraph:
                 needed.add(node)
                 names += node.reads
         order: dict[OnnxNode, None] = {}
-        for root in filter(needed.__contains__, self.nodes):
-            path = {root: iter(root.reads)}  # each node with the names that it has yet to look at
+        for root in self.nodes:
+            if root not in needed:
+                continue
+            # A depth-first search. `path` is its stack: each node, with the inputs that are still to visit.
+            path = {root: iter(root.reads)}
             while path:
                 node = next(reversed(path))
                 sources = map(self.producers.get, path[node])
@@ -119,7 +122,8 @@ class OnnxGraph:
                 if waiting_for:
                     path[waiting_for] = iter(waiting_for.reads)
                 else:
-                    order[path.popitem()[0]] = None
+                    del path[node]
+                    order[node] = None
         return list(order)
 
 
@@ -136,9 +140,8 @@ class OnnxFunction:
             raise ModelError(
                 f"the function has {len(parameters)} inputs and {len(self.body.outputs)} outputs"
             )
-        omitted = set(parameters) - {
-            name for name, given in zip(parameters, call.inputs, strict=False) if given
-        }
+        supplied = {name for name, given in zip(parameters, call.inputs, strict=False) if given}
+        omitted = set(parameters) - supplied
         return _bind(self.body, self.defaults | call.attributes, omitted, call.title)
 
 
@@ -146,7 +149,7 @@ def _bind(graph: OnnxGraph, arguments: dict[str, Any], omitted: set[str], caller
     def bind_attribute(value: Any) -> Any:
         if isinstance(value, OnnxGraph):
             return _bind(value, arguments, omitted - value.names, caller)
-        return arguments.get(value.name) if isinstance(value, Reference) else value
+        return arguments.get(value.name) if isinstance(value, AttributeReference) else value
 
     def bind_node(node: OnnxNode) -> OnnxNode:
         bound = {name: bind_attribute(value) for name, value in node.attributes.items()}

@@ -71,8 +71,10 @@ class TensorReader:
 
     def _decode(self, tensor: TensorProto, shape: tuple[int, ...]) -> np.ndarray:
         dtype, data = element_type(tensor.data_type), self._bytes(tensor)
-        if bits := _packed_bits(dtype):
-            if math.prod(shape) * bits > 8 * (len(tensor.int32_data) if data is None else len(data)):
+        bits = _packed_bits(dtype)
+        if bits:
+            stored_bytes = len(tensor.int32_data) if data is None else len(data)
+            if math.prod(shape) * bits > 8 * stored_bytes:
                 raise ValueError("there are too few bytes")
             if data is not None:
                 tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())

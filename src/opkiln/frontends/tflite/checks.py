@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from opkiln.errors import ModelError
-from opkiln.frontends.tflite.syntax import OMITTED, ModelFile, Subgraph, TensorInfo
+from opkiln.frontends.tflite.syntax import OMITTED, ModelFile, TensorInfo, TfliteSubgraph
 
 MAX_IMPLIED_ELEMENTS = 1 << 28
 """The largest tensor that a file may make us fill in without storing it: a variable, or sparse weights."""
@@ -31,7 +31,7 @@ def _check_indices(indices: Iterable[int], count: int, what: str, where: str) ->
             raise ModelError(f"{where} refers to {what} {index}, but there are {count}")
 
 
-def _check_subgraph(graph: Subgraph, where: str) -> None:
+def _check_subgraph(graph: TfliteSubgraph, where: str) -> None:
     count = len(graph.tensors)
     _check_indices(graph.inputs + graph.outputs, count, "tensor", where)
     for number, operation in enumerate(graph.operations):
@@ -45,7 +45,7 @@ def _check_subgraph(graph: Subgraph, where: str) -> None:
             _check_blocks(tensor, graph)
 
 
-def _check_blocks(tensor: TensorInfo, graph: Subgraph) -> None:
+def _check_blocks(tensor: TensorInfo, graph: TfliteSubgraph) -> None:
     blocks, where = tensor.blocks, f"tensor {tensor.name!r}"
     assert blocks
     if tensor.data is None or not tensor.shape or blocks.size < 1 or tensor.shape[-1] % blocks.size:

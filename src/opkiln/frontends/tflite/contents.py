@@ -7,7 +7,7 @@ import numpy as np
 
 import tflite
 from opkiln.errors import ModelError
-from opkiln.frontends.mobile.sparse import Compressed, Dense, Sparsity
+from opkiln.frontends.mobile.sparse import CompressedLevel, DenseLevel, Sparsity
 from opkiln.frontends.tflite import schema
 from opkiln.frontends.tflite.checks import MAX_IMPLIED_ELEMENTS
 from opkiln.graph import dtypes
@@ -46,11 +46,11 @@ def _layout(shape: tuple[int, ...], sparsity: tflite.SparsityParameters) -> Spar
     return Sparsity(shape, order, schema.vector(sparsity.BlockMapAsNumpy()), levels)
 
 
-def _level(level: tflite.DimensionMetadata) -> Dense | Compressed:
+def _level(level: tflite.DimensionMetadata) -> DenseLevel | CompressedLevel:
     if level.Format() == tflite.DimensionType.DENSE:
-        return Dense(level.DenseSize())
+        return DenseLevel(level.DenseSize())
     segments = _index_vector(level.ArraySegmentsType(), level.ArraySegments())
-    return Compressed(
+    return CompressedLevel(
         segments, _index_vector(level.ArrayIndicesType(), level.ArrayIndices()), level.DenseSize()
     )
 

@@ -19,11 +19,13 @@ class FlexOptions:
             raise ModelError(f"the options are not a FlexBuffers map of numbers: {error}") from error
 
     def number(self, name: str, default: float | None = None) -> float:
-        if (number := self._numbers.get(name, default)) is None or math.isnan(number):
+        number = self._numbers.get(name, default)
+        if number is None or math.isnan(number):
             raise ModelError(f"option {name!r} is missing")
         return number
 
     def count(self, name: str, default: int | None = None) -> int:
-        if not 1 <= (number := self.number(name, default)) < 1 << 31:
+        number = self.number(name, default)
+        if not 1 <= number < 1 << 31:
             raise ModelError(f"option {name!r} must be a positive int32, not {number:g}")
         return int(number)

@@ -11,7 +11,7 @@ from opkiln.frontends.tflite import operators, state  # noqa: F401 (importing `o
 from opkiln.frontends.tflite.reader import parse
 from opkiln.frontends.tflite.registry import OPERATORS
 from opkiln.frontends.tflite.schema import PACKED_BITS
-from opkiln.frontends.tflite.scope import Scope
+from opkiln.frontends.tflite.scope import TfliteScope
 from opkiln.frontends.tflite.syntax import ModelFile
 from opkiln.graph import Value, dtypes
 
@@ -41,7 +41,7 @@ class TfliteModel(Model):
 
     def lower(self, feeds: dict[str, Value], fetch: Sequence[str]) -> list[Value]:
         variables = {key: feeds[key] for key in self._state}
-        scope = Scope(self.file, self.subgraph, variables)
+        scope = TfliteScope(self.file, self.subgraph, variables)
         scope.run([feeds[arg.name] for arg in self.inputs])
         return [
             variables[name] if name in self._state else scope.read(self._indices[name]).stored
@@ -64,7 +64,10 @@ class TfliteModel(Model):
         }
         tensors = [x for i in self.file.reachable(self.subgraph) for x in self.file.subgraphs[i].tensors]
         weights = [x.data for x in tensors if x.data is not None]
+        # Types narrower than a byte are supported for constants only.
         types = {x.type for x in tensors if x.type == "VARIANT" or (x.type in PACKED_BITS and x.data is None)}
+        unsupported = sorted(used.keys() - OPERATORS.keys()) + sorted(too_new)
+        unsupported += [f"those that compute {type} tensors" for type in sorted(types)]
         return ModelSummary(
             format="TFLite",
             producer=self.file.description,
@@ -72,9 +75,7 @@ class TfliteModel(Model):
             inputs=self.inputs,
             outputs=self.outputs,
             operators=used,
-            unsupported=sorted(used.keys() - OPERATORS.keys())
-            + sorted(too_new)
-            + [f"those that compute {type} tensors" for type in sorted(types)],
+            unsupported=unsupported,
             parameters=sum(array.size for array in weights),
             weight_bytes=sum(array.nbytes for array in weights),
         )
@@ -90,7 +91,7 @@ class TfliteModel(Model):
     def _declared_shape(self, index: int) -> DeclaredShape:
         info = self.graph.tensors[index]
         pairs = zip(info.shape, info.shape_signature, strict=True)
-        return tuple(None if signed < 0 else dim for dim, signed in pairs)
+        return tuple(None if declared < 0 else dim for dim, declared in pairs)
 
     def _argument(self, index: int, shape: DeclaredShape) -> NodeArg:
         dtype = self.graph.tensors[index].dtype

@@ -7,7 +7,7 @@ from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.mobile.tensors import Encoding
 from opkiln.frontends.tflite import fields
 from opkiln.frontends.tflite.schema import vector
-from opkiln.frontends.tflite.syntax import OMITTED, Blocks
+from opkiln.frontends.tflite.syntax import OMITTED, BlockQuantization
 from opkiln.graph import DType, dtypes
 
 # The members of the union `QuantizationDetails`.
@@ -40,7 +40,7 @@ def read_encoding(
     return Encoding(dtype, scales, zero_points, axis)
 
 
-def read_blocks(rank: int, found: tflite.QuantizationParameters | None) -> Blocks | None:
+def read_blocks(rank: int, found: tflite.QuantizationParameters | None) -> BlockQuantization | None:
     if not found or not found.DetailsType() or not (table := found.Details()):
         return None
     if found.DetailsType() != _BLOCKWISE:
@@ -52,4 +52,6 @@ def read_blocks(rank: int, found: tflite.QuantizationParameters | None) -> Block
     if block_shape and block_shape != (1,) * (rank - 1) + (size,):
         raise UnsupportedError("a block_shape that differs from its block_size is not supported")
     # Quantizers that have no zero points write -1, or leave the field out.
-    return Blocks(fields.integer(table, _SCALES), fields.integer(table, _ZERO_POINTS) or OMITTED, size)
+    return BlockQuantization(
+        fields.integer(table, _SCALES), fields.integer(table, _ZERO_POINTS) or OMITTED, size
+    )

@@ -13,7 +13,13 @@ from opkiln.frontends.tflite import contents, fields, schema
 from opkiln.frontends.tflite.checks import check_file
 from opkiln.frontends.tflite.quantization import read_blocks, read_encoding
 from opkiln.frontends.tflite.schema import text, vector
-from opkiln.frontends.tflite.syntax import ModelFile, Operation, Signature, Subgraph, TensorInfo
+from opkiln.frontends.tflite.syntax import (
+    ModelFile,
+    TensorInfo,
+    TfliteOperation,
+    TfliteSignature,
+    TfliteSubgraph,
+)
 from opkiln.ops.views import MAX_RANK
 
 SCHEMA_VERSION = 3
@@ -26,7 +32,7 @@ def parse(data: bytes, origin: str = "the data") -> ModelFile:
     if not tflite.Model.ModelBufferHasIdentifier(data.ljust(8), 0):
         raise ModelError(f"{origin} is not a TFLite model: it lacks the identifier TFL3")
     try:
-        file = _Reader(data).file()
+        file = _FlatbufferReader(data).file()
     except (struct.error, IndexError, TypeError, ValueError, OverflowError) as error:
         if not _is_out_of_bounds(error):
             raise
@@ -37,11 +43,11 @@ def parse(data: bytes, origin: str = "the data") -> ModelFile:
 
 def _is_out_of_bounds(error: Exception) -> bool:
     """Whether `flatbuffers` raised it, as it does for a wild offset. Any other error is a bug of ours."""
-    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-    return frame.f_globals["__name__"].startswith("flatbuffers.")
+    frames = [frame for frame, _line in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].f_globals["__name__"].startswith("flatbuffers.")
 
 
-class _Reader:
+class _FlatbufferReader:
     def __init__(self, data: bytes) -> None:
         self._data = np.frombuffer(data, np.uint8)
         self._model = model = tflite.Model.GetRootAs(data)
@@ -82,18 +88,18 @@ class _Reader:
     def _metadata(self, entry: tflite.Metadata) -> tuple[str, bytes]:
         return text(entry.Name()), _pick(self._buffers, entry.Buffer(), "buffer").tobytes()
 
-    def _signature(self, signature: tflite.SignatureDef) -> tuple[str, Signature]:
+    def _signature(self, signature: tflite.SignatureDef) -> tuple[str, TfliteSignature]:
         def entry(item: tflite.TensorMap) -> tuple[str, int]:
             return text(item.Name()), item.TensorIndex()
 
-        return text(signature.SignatureKey()), Signature(
+        return text(signature.SignatureKey()), TfliteSignature(
             signature.SubgraphIndex(),
             dict(self._each(entry, signature.Inputs, signature.InputsLength())),
             dict(self._each(entry, signature.Outputs, signature.OutputsLength())),
         )
 
-    def _subgraph(self, graph: tflite.SubGraph) -> Subgraph:
-        return Subgraph(
+    def _subgraph(self, graph: tflite.SubGraph) -> TfliteSubgraph:
+        return TfliteSubgraph(
             text(graph.Name()),
             self._each(self._tensor, graph.Tensors, graph.TensorsLength()),
             vector(graph.InputsAsNumpy()),
@@ -101,13 +107,13 @@ class _Reader:
             self._each(self._operation, graph.Operators, graph.OperatorsLength()),
         )
 
-    def _operation(self, operator: tflite.Operator) -> Operation:
+    def _operation(self, operator: tflite.Operator) -> TfliteOperation:
         custom = self._bytes(
             operator.CustomOptionsAsNumpy(),
             operator.LargeCustomOptionsOffset(),
             operator.LargeCustomOptionsSize(),
         )
-        return Operation(
+        return TfliteOperation(
             _pick(self._names, operator.OpcodeIndex(), "operator code"),
             vector(operator.InputsAsNumpy()),
             vector(operator.OutputsAsNumpy()),
@@ -128,11 +134,9 @@ class _Reader:
             if len(shape) > MAX_RANK or min(shape, default=0) < 0:
                 raise ModelError(f"its shape {list(shape[:MAX_RANK])} is invalid")
             raw = _pick(self._buffers, tensor.Buffer(), "buffer") if tensor.Buffer() else self._data[:0]
-            data = (
-                contents.decode(raw, type, shape, tensor.Sparsity())
-                if len(raw) or tensor.Sparsity()
-                else None
-            )
+            data = None
+            if len(raw) or tensor.Sparsity():
+                data = contents.decode(raw, type, shape, tensor.Sparsity())
             quantization = tensor.Quantization()
             encoding = read_encoding(schema.dtype_of(type), shape, quantization)
             blocks = read_blocks(len(shape), quantization)

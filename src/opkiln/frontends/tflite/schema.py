@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -113,8 +113,12 @@ def _accessors(kind: type) -> dict[str, Callable[[Any], Any]]:
         if takes_nothing and not name.endswith(("Length", "IsNone")):
             is_vector = name.endswith("AsNumpy")
             spelled = re.sub(r"(?<!^)(?=[A-Z])", "_", name.removesuffix("AsNumpy")).lower()
-            accessors[spelled] = (lambda table, read=read: vector(read(table))) if is_vector else read
+            accessors[spelled] = partial(_read_vector, read) if is_vector else read
     return accessors
+
+
+def _read_vector(read: Callable[[Any], Any], table: Any) -> tuple[Any, ...]:
+    return vector(read(table))
 
 
 def _plain(value: Any) -> Any:

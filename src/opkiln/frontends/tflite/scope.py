@@ -11,7 +11,7 @@ from opkiln import ops
 from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.mobile.tensors import RELU, RELU1, RELU6, UNBOUNDED, Bounds, Encoding, Tensor, plain
 from opkiln.frontends.tflite.registry import OPERATORS
-from opkiln.frontends.tflite.syntax import OMITTED, Blocks, ModelFile, Operation, TensorInfo
+from opkiln.frontends.tflite.syntax import OMITTED, BlockQuantization, ModelFile, TensorInfo, TfliteOperation
 from opkiln.graph import Value, current, dtypes
 
 Variables = dict[str, Value]
@@ -24,7 +24,7 @@ def variable_key(subgraph: int, tensor: int) -> str:
     return f"variable:{subgraph}:{tensor}"
 
 
-class Scope:
+class TfliteScope:
     """One call of a subgraph. It changes `variables` in place."""
 
     def __init__(self, file: ModelFile, number: int, variables: Variables) -> None:
@@ -66,19 +66,19 @@ class Scope:
         else:
             self._values[index] = value
 
-    def _lower(self, operation: Operation) -> None:
+    def _lower(self, operation: TfliteOperation) -> None:
         if operation.name not in OPERATORS:
             raise UnsupportedError("the operator is not supported")
         if operation.unread_option:
             raise UnsupportedError(f"{operation.unread_option} is not supported")
         inputs = [None if index == OMITTED else self.read(index) for index in operation.inputs]
-        results = OPERATORS[operation.name](inputs, operation.options, Node(self, operation))
+        results = OPERATORS[operation.name](inputs, operation.options, OperationContext(self, operation))
         if len(results) != len(operation.outputs):
             raise ModelError(f"expected {len(results)} outputs, not {len(operation.outputs)}")
         for index, result in zip(operation.outputs, results, strict=True):
             self.assign(index, result)
 
-    def _from_blocks(self, info: TensorInfo, blocks: Blocks) -> Value:
+    def _from_blocks(self, info: TensorInfo, blocks: BlockQuantization) -> Value:
         def per_block(index: int) -> Value:
             return ops.cast(
                 ops.reshape(ops.constant(self.graph.tensors[index].data), (-1, 1)), dtypes.float32
@@ -91,11 +91,11 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Node:
+class OperationContext:
     """What an operator may know beyond its inputs and options."""
 
-    scope: Scope
-    operation: Operation
+    scope: TfliteScope
+    operation: TfliteOperation
 
     @property
     def results(self) -> list[Encoding]:

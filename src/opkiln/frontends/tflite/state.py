@@ -6,12 +6,12 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.errors import ModelError
-from opkiln.frontends.tflite.scope import Scope, Variables, variable_key
-from opkiln.frontends.tflite.syntax import ModelFile, Operation
+from opkiln.frontends.tflite.scope import TfliteScope, Variables, variable_key
+from opkiln.frontends.tflite.syntax import ModelFile, TfliteOperation
 from opkiln.graph import Builder, Value, dtypes
 
 
-def resource_key(operation: Operation) -> str:
+def resource_key(operation: TfliteOperation) -> str:
     """The name of a VAR_HANDLE's variable, which all subgraphs share."""
     return f"resource:{operation.options.get('container', '')}:{operation.options.get('shared_name', '')}"
 
@@ -33,9 +33,11 @@ def initial_state(file: ModelFile, subgraph: int) -> dict[str, Any]:
                 zero = "" if info.dtype == dtypes.string else info.encoding.zero_point
                 state[variable_key(number, index)] = np.full(info.shape, zero, info.dtype)
     # Initialisers have no inputs, so running them now is the same as running them on the first call.
-    for number in dict.fromkeys(n for each in operations if each.name == "CALL_ONCE" for n in each.subgraphs):
+    calls = [each for each in operations if each.name == "CALL_ONCE"]
+    initialisers = [number for call in calls for number in call.subgraphs]
+    for number in dict.fromkeys(initialisers):
         with Builder() as builder:
             variables: Variables = {key: builder.input(x, np.shape(x)) for key, x in state.items()}
-            Scope(file, number, variables).run([])
+            TfliteScope(file, number, variables).run([])
             state = {key: builder.example(value) for key, value in variables.items()}
     return state

@@ -14,7 +14,7 @@ OMITTED = -1
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockQuantization:
     """Quantization with a scale for each run of `size` elements along the last axis."""
 
     scales: int
@@ -35,7 +35,7 @@ class TensorInfo:
     is_variable: bool = False
     data: np.ndarray | None = None
     """A constant's contents, dense even if they were stored sparse."""
-    blocks: Blocks | None = None
+    blocks: BlockQuantization | None = None
 
     @property
     def dtype(self) -> DType:
@@ -43,7 +43,7 @@ class TensorInfo:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class TfliteOperation:
     name: str
     """Such as "CONV_2D" or "CUSTOM:Convolution2DTransposeBias"."""
     inputs: tuple[int, ...]
@@ -61,17 +61,18 @@ class Operation:
 
 
 @dataclass(frozen=True, eq=False)
-class Subgraph:
+class TfliteSubgraph:
     name: str
     tensors: list[TensorInfo]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    operations: list[Operation]
+    operations: list[TfliteOperation]
 
     @cached_property
     def names(self) -> list[str]:
         """What sessions call each tensor: its own name, with its index added if that is empty or taken."""
         found: dict[str, int] = {}
+        # Inputs and outputs come first, so that they keep their own names.
         for index in dict.fromkeys((*self.inputs, *self.outputs, *range(len(self.tensors)))):
             name = self.tensors[index].name
             while not name or name in found:
@@ -80,15 +81,15 @@ class Subgraph:
         return sorted(found, key=found.__getitem__)
 
     @cached_property
-    def operations_by_name(self) -> dict[str, list[Operation]]:
-        found: dict[str, list[Operation]] = {}
+    def operations_by_name(self) -> dict[str, list[TfliteOperation]]:
+        found: dict[str, list[TfliteOperation]] = {}
         for operation in self.operations:
             found.setdefault(operation.name, []).append(operation)
         return found
 
 
 @dataclass(frozen=True)
-class Signature:
+class TfliteSignature:
     subgraph: int
     inputs: dict[str, int]
     outputs: dict[str, int]
@@ -98,8 +99,8 @@ class Signature:
 class ModelFile:
     version: int
     description: str
-    subgraphs: list[Subgraph]
-    signatures: dict[str, Signature]
+    subgraphs: list[TfliteSubgraph]
+    signatures: dict[str, TfliteSignature]
     metadata: dict[str, bytes]
 
     def reachable(self, *starts: int) -> list[int]:
@@ -114,6 +115,6 @@ class ModelFile:
                         found.append(called)
         return found
 
-    def operations(self, *starts: int) -> list[Operation]:
-        """Those of these subgraphs and of all that they call."""
+    def operations(self, *starts: int) -> list[TfliteOperation]:
+        """The operations of these subgraphs and of all that they call."""
         return [operation for i in self.reachable(*starts) for operation in self.subgraphs[i].operations]

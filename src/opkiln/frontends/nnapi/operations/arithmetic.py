@@ -17,7 +17,7 @@ from opkiln.frontends.nnapi.operands import (
     REALS,
     SCALED,
 )
-from opkiln.frontends.nnapi.registry import Call, Operands, operation
+from opkiln.frontends.nnapi.registry import DeclaredOperands, NnapiCall, operation
 from opkiln.graph import Value, dtypes
 from opkiln.ops.checks import require_shape
 
@@ -27,18 +27,18 @@ BINARY = "a:T b:T -> output:T"
 UNARY = "input:T -> output:T"
 
 
-def _fused_bounds(call: Call) -> Bounds:
+def _fused_bounds(call: NnapiCall) -> Bounds:
     bounds = call.bounds()
     if bounds != UNBOUNDED and call.operand("a").type in INT:
         raise call.error("activation", f"must be 0 (none) for a {INT[0]}")
     return bounds
 
 
-def fused_arithmetic(function: str, call: Call) -> Tensor:
+def fused_arithmetic(function: str, call: NnapiCall) -> Tensor:
     return layers.arithmetic(function, call["a"], call["b"], call.result, _fused_bounds(call))
 
 
-def arithmetic(function: str, call: Call) -> Tensor:
+def arithmetic(function: str, call: NnapiCall) -> Tensor:
     return layers.arithmetic(function, call["a"], call["b"], call.result)
 
 
@@ -50,7 +50,7 @@ operation("POW", BINARY, T=FLOAT)(partial(arithmetic, "pow"))
 
 
 @operation("DIV", FUSED, T=FLOAT + INT)
-def divide(call: Call) -> Tensor | Value:
+def divide(call: NnapiCall) -> Tensor | Value:
     """Integers round toward minus infinity, and dividing one by zero gives 0."""
     a, b, bounds = call["a"].real, call["b"].real, _fused_bounds(call)
     if dtypes.is_float(a.dtype):
@@ -61,7 +61,7 @@ def divide(call: Call) -> Tensor | Value:
     return ops.where(by_zero, 0, a / divisor - ops.cast(rounded_up, a.dtype))
 
 
-def elementwise(function: str, call: Call) -> Value:
+def elementwise(function: str, call: NnapiCall) -> Value:
     return ops.elementwise(function, *(call[slot.position].stored for slot in call.inputs))
 
 
@@ -75,11 +75,11 @@ operation("LOGICAL_NOT", UNARY, T=BOOL)(partial(elementwise, "not"))
 
 
 @operation("RSQRT", UNARY, T=REALS)
-def reciprocal_square_root(call: Call) -> Tensor:
+def reciprocal_square_root(call: NnapiCall) -> Tensor:
     return call.result.encode(1 / ops.sqrt(call["input"].real))
 
 
-def compare(test: Callable[[Value, Value], Value], call: Call) -> Value:
+def compare(test: Callable[[Value, Value], Value], call: NnapiCall) -> Value:
     a, b = call["a"].real, call["b"].real
     if a.dtype == dtypes.bool_:
         a, b = ops.cast(a, dtypes.uint8), ops.cast(b, dtypes.uint8)
@@ -99,14 +99,14 @@ for name, test in COMPARISONS.items():
 
 
 @operation("SELECT", "condition:bools a:T b:T -> output:T", T=NUMBERS)
-def select(call: Call) -> Value:
+def select(call: NnapiCall) -> Value:
     condition = call["condition"].stored
     for key in ("a", "b"):
         require_shape(call[key].stored, condition.shape, call.label(key))
     return ops.where(condition, call["a"].recoded(call.result).stored, call["b"].recoded(call.result).stored)
 
 
-def _check_cast(operands: Operands) -> None:
+def _check_cast(operands: DeclaredOperands) -> None:
     source, target = operands.operand("input").type, operands.operand("output").type
     convertible = (*FLOAT, *INT, "TENSOR_QUANT8_ASYMM")
     if source != target and not (source in convertible and target in convertible):
@@ -114,7 +114,7 @@ def _check_cast(operands: Operands) -> None:
 
 
 @operation("CAST", "input:A -> output:B", check=_check_cast, A=CASTABLE, B=CASTABLE)
-def cast(call: Call) -> Value:
+def cast(call: NnapiCall) -> Value:
     """Scale and zero point play no part. Values are truncated, and clamped to the target's range."""
     x, target = call["input"].stored, call.result.dtype
     if (x.dtype, target) == (dtypes.int32, dtypes.uint8):
@@ -124,5 +124,5 @@ def cast(call: Call) -> Value:
 
 @operation("QUANTIZE", "input:F -> output:Q", F=FLOAT, Q=QUANT8)
 @operation("DEQUANTIZE", "input:Q[0-4] -> output:F", F=FLOAT, Q=QUANT8 + QUANT8_SYMM + PER_CHANNEL)
-def recode(call: Call) -> Tensor:
+def recode(call: NnapiCall) -> Tensor:
     return call["input"].recoded(call.result)

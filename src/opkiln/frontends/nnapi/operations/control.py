@@ -7,21 +7,21 @@ from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.nnapi.lowering import lower_outputs
 from opkiln.frontends.nnapi.operands import BOOL
-from opkiln.frontends.nnapi.registry import Call, Operands, operation
-from opkiln.frontends.nnapi.signatures import Slot
-from opkiln.frontends.nnapi.syntax import Operand, Subgraph
+from opkiln.frontends.nnapi.registry import DeclaredOperands, NnapiCall, operation
+from opkiln.frontends.nnapi.signatures import OperandSlot
+from opkiln.frontends.nnapi.syntax import NnapiOperand, NnapiSubgraph
 from opkiln.graph import Value
 from opkiln.ops.checks import require_shape
 
 
-def _subgraph(operands: Operands, key: str) -> Subgraph:
+def _subgraph(operands: DeclaredOperands, key: str) -> NnapiSubgraph:
     if (graph := operands.operand(key).subgraph) is None:
         raise operands.error(key, "must be set to a model")
     return graph
 
 
-def _check_agreement(slots: Sequence[Slot], inner: Sequence[Operand], what: str) -> None:
-    """The operation's operands are of a kind with a subgraph's inputs or outputs."""
+def _check_agreement(slots: Sequence[OperandSlot], inner: Sequence[NnapiOperand], what: str) -> None:
+    """The operation's operands must match a subgraph's inputs or outputs in type, quantization and shape."""
     if len(slots) != len(inner):
         raise ModelError(f"{what}s number {len(inner)}; expected {len(slots)}")
     for position, (slot, other) in enumerate(zip(slots, inner, strict=True)):
@@ -32,7 +32,7 @@ def _check_agreement(slots: Sequence[Slot], inner: Sequence[Operand], what: str)
             )
 
 
-def _check_if(operands: Operands) -> None:
+def _check_if(operands: DeclaredOperands) -> None:
     if not operands.operand("condition").admits((1,)):
         raise operands.error("condition", "must have shape [1]")
     for key in ("then", "otherwise"):
@@ -44,7 +44,7 @@ def _check_if(operands: Operands) -> None:
 @operation(
     "IF", "condition:bools then:subgraph otherwise:subgraph *arguments:any? -> *outputs:any", check=_check_if
 )
-def if_(call: Call) -> list[Value]:
+def if_(call: NnapiCall) -> list[Value]:
     condition = call["condition"].stored
     require_shape(condition, (1,), call.label("condition"))
     arguments = [argument.stored for argument in call.each("arguments")]
@@ -52,7 +52,7 @@ def if_(call: Call) -> list[Value]:
     return ops.branch(condition, then, otherwise, arguments)
 
 
-def _check_while(operands: Operands) -> None:
+def _check_while(operands: DeclaredOperands) -> None:
     condition, body = _subgraph(operands, "condition"), _subgraph(operands, "body")
     values = operands.named("values")
     _check_agreement(values, condition.inputs, "the condition's input")
@@ -65,16 +65,17 @@ def _check_while(operands: Operands) -> None:
 
 
 @operation("WHILE", "condition:subgraph body:subgraph *values:any -> *outputs:any", check=_check_while)
-def while_(call: Call) -> list[Value]:
+def while_(call: NnapiCall) -> list[Value]:
     """The body's results replace the leading values. The others stay as they are."""
     condition, body = _subgraph(call, "condition"), _subgraph(call, "body")
     values, count = [value.stored for value in call.each("values")], len(body.outputs)
 
-    def one_pass(
+    def iteration(
         _: Value, carried: list[Value], fixed: list[Value]
     ) -> tuple[Value, list[Value], list[Value]]:
         updated = lower_outputs(body, [*carried, *fixed])
         return lower_outputs(condition, [*updated, *fixed])[0], updated, []
 
     go_on = lower_outputs(condition, values)[0]
-    return ops.loop(one_pass, values[:count], values[count:], condition=go_on, empty_results=[])[0]
+    final, _ = ops.loop(iteration, values[:count], values[count:], condition=go_on, empty_results=[])
+    return final

@@ -12,7 +12,7 @@ from opkiln.frontends.mobile.detection import decode_boxes, detect_by_box, detec
 from opkiln.frontends.mobile.keypoints import heatmap_peaks
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.nnapi.operands import FLOAT, QUANT8, QUANT16_ASYMM, QUANT16_SYMM
-from opkiln.frontends.nnapi.registry import Call, Operands, operation
+from opkiln.frontends.nnapi.registry import DeclaredOperands, NnapiCall, operation
 from opkiln.graph import Dim, Value, current, dtypes
 from opkiln.host.boxes import HardRule, SoftRule
 from opkiln.host.detection import Detector
@@ -22,7 +22,7 @@ PIXEL_SCALE = 0.125
 """Of every quantized coordinate."""
 
 
-def _check_coordinates(operands: Operands) -> None:
+def _check_coordinates(operands: DeclaredOperands) -> None:
     """Coordinates have the float type of the values that they go with, or 16 bits if those are quantized."""
     lead = next(slot for slot in operands.slots if slot.parameter.kind == "T")
     for slot in operands.slots:
@@ -44,27 +44,27 @@ _operation = partial(
 )
 
 
-def _shaped(call: Call, key: str, *shape: Dim) -> Value:
+def _shaped(call: NnapiCall, key: str, *shape: Dim) -> Value:
     """The operand's real values, which must have this shape."""
     require_shape(call[key].stored, shape, str(call.named(key)[0]))
     return call[key].real
 
 
-def _positive(call: Call, key: str, or_zero: bool = False) -> float:
+def _positive(call: NnapiCall, key: str, or_zero: bool = False) -> float:
     number = call.number(key)
     if not (number > 0 or (or_zero and number == 0)):
         raise call.error(key, f"holds {number:g}; expected {'0 or ' * or_zero}a positive number")
     return number
 
 
-def _class_count(call: Call, key: str, columns_each: int) -> int:
+def _class_count(call: NnapiCall, key: str, columns_each: int) -> int:
     columns = current().guards.fix(call[key].shape[1])
     if columns == 0 or columns % columns_each:
         raise call.error(key, f"has {columns} columns; expected {columns_each} for each of some classes")
     return columns // columns_each
 
 
-def _encoded(call: Call, results: Sequence[Value]) -> list[Tensor]:
+def _encoded(call: NnapiCall, results: Sequence[Value]) -> list[Tensor]:
     return [encoding.encode(real) for encoding, real in zip(call.results, results, strict=True)]
 
 
@@ -74,7 +74,7 @@ _REGIONS = (
 )
 
 
-def _regions(call: Call) -> tuple[Value, Value, list[int]]:
+def _regions(call: NnapiCall) -> tuple[Value, Value, list[int]]:
     """The regions in the input's cells, their batch indices, and the bins."""
     count, (height, width) = call["regions"].shape[0], call.image().shape[1:3]
     scales = 1 / np.array([_positive(call, "width_stride"), _positive(call, "height_stride")] * 2, np.float32)
@@ -87,23 +87,23 @@ def _regions(call: Call) -> tuple[Value, Value, list[int]]:
 
 
 @_operation("ROI_ALIGN", f"{_REGIONS} height_samples:int width_samples:int layout:bool -> output:T[4]")
-def roi_align(call: Call) -> Tensor:
+def roi_align(call: NnapiCall) -> Tensor:
     samples = [call.integer(key, at_least=0) for key in ("height_samples", "width_samples")]
     pooled = regions.align(call.image().real, *_regions(call), samples, reach=np.inf)
     return call.laid_out(call.result.encode(pooled))
 
 
 @_operation("ROI_POOLING", f"{_REGIONS} layout:bool -> output:same[4]")
-def roi_pooling(call: Call) -> Tensor:
+def roi_pooling(call: NnapiCall) -> Tensor:
     x = call.image()
-    return call.laid_out(x.moved(regions.max_pool(x.stored, *_regions(call), x.encoding.zero_point)))
+    return call.laid_out(x.with_stored(regions.max_pool(x.stored, *_regions(call), x.encoding.zero_point)))
 
 
 @_operation(
     "AXIS_ALIGNED_BBOX_TRANSFORM",
     "boxes:pixels[2] deltas:T[2] batch_indices:ints[1] image_sizes:pixels[2] -> output:pixels[2]",
 )
-def axis_aligned_bbox_transform(call: Call) -> Tensor:
+def axis_aligned_bbox_transform(call: NnapiCall) -> Tensor:
     count, batch = call["boxes"].shape[0], call["image_sizes"].shape[0]
     classes = _class_count(call, "deltas", 4)
     which = regions.checked_batch_indices(_shaped(call, "batch_indices", count), batch)
@@ -121,7 +121,7 @@ def axis_aligned_bbox_transform(call: Call) -> Tensor:
     "width_stride:float pre_nms_limit:int post_nms_limit:int iou_threshold:float min_size:float layout:bool "
     "-> kept_scores:T[1] kept_boxes:pixels[2] batch_indices:ints[1]",
 )
-def generate_proposals(call: Call) -> list[Tensor]:
+def generate_proposals(call: NnapiCall) -> list[Tensor]:
     scores, deltas = call.image("scores").real, call.image("deltas").real
     batch, height, width, anchors = scores.shape
     require_shape(deltas, (batch, height, width, 4 * anchors), f"{call.named('deltas')[0]}, as NHWC,")
@@ -136,7 +136,7 @@ def generate_proposals(call: Call) -> list[Tensor]:
     return _encoded(call, proposer.propose(scores, deltas, boxes, sizes))
 
 
-def _soft_rule(call: Call) -> SoftRule:
+def _soft_rule(call: NnapiCall) -> SoftRule:
     threshold, min_score = call.number("iou_threshold"), call.number("nms_score_threshold")
     kernel = call.choice("kernel", {0: "hard", 1: "linear", 2: "gaussian"})
     sigma = _positive(call, "sigma") if kernel == "gaussian" else 0
@@ -149,7 +149,7 @@ def _soft_rule(call: Call) -> SoftRule:
     "iou_threshold:float sigma:float nms_score_threshold:float "
     "-> kept_scores:T[1] kept_boxes:pixels[2] classes:ints[1] kept_batch_indices:ints[1]",
 )
-def box_with_nms_limit(call: Call) -> list[Tensor]:
+def box_with_nms_limit(call: NnapiCall) -> list[Tensor]:
     scores = call["scores"].real
     classes = _class_count(call, "scores", 1)
     limit = call.integer("max_detections")
@@ -171,7 +171,7 @@ def box_with_nms_limit(call: Call) -> list[Tensor]:
     "-> kept_scores:T[2] kept_boxes:T[3] classes:ints[2] counts:ints[1]",
     T=FLOAT,
 )
-def detection_postprocessing(call: Call) -> list[Value]:
+def detection_postprocessing(call: NnapiCall) -> list[Value]:
     scales = [_positive(call, f"{side}_scale") for side in "yxhw"]
     boxes = decode_boxes(call["deltas"].real, call["anchors"].real, scales)
     if (classes := current().guards.fix(call["scores"].shape[2]) - 1) < 1:
@@ -196,7 +196,7 @@ def detection_postprocessing(call: Call) -> list[Value]:
 @_operation(
     "HEATMAP_MAX_KEYPOINT", "heatmaps:T[4] boxes:pixels[2] layout:bool -> scores:T[2] keypoints:pixels[3]"
 )
-def heatmap_max_keypoint(call: Call) -> list[Tensor]:
+def heatmap_max_keypoint(call: NnapiCall) -> list[Tensor]:
     heatmaps, guards = call.image("heatmaps"), current().guards
     count, height, width, _ = heatmaps.shape
     if not (guards.equal(height, width) and guards.at_most(2, height)):

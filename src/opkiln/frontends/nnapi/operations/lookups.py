@@ -2,9 +2,9 @@
 
 from opkiln import ops
 from opkiln.frontends.mobile import lookups
-from opkiln.frontends.mobile.sparse import Compressed, Dense, Sparsity, block_sizes
+from opkiln.frontends.mobile.sparse import CompressedLevel, DenseLevel, Sparsity, block_sizes
 from opkiln.frontends.nnapi.operands import BOOL, FLOAT, INT, QUANT8, SCALED
-from opkiln.frontends.nnapi.registry import Call, Operands, operation
+from opkiln.frontends.nnapi.registry import DeclaredOperands, NnapiCall, operation
 from opkiln.graph import TensorType, Value, dtypes
 from opkiln.host import random
 from opkiln.host.lookups import Projection
@@ -14,7 +14,7 @@ DENSE, SPARSE_CSR = 0, 1
 MOST_LEVELS = 16
 
 
-def _check_table(operands: Operands) -> None:
+def _check_table(operands: DeclaredOperands) -> None:
     table = operands.operand("values")
     if table.type in QUANT8:
         operands.require_quantization("output", table.scale, table.zero_point)
@@ -25,7 +25,7 @@ def _check_table(operands: Operands) -> None:
 @operation(
     "EMBEDDING_LOOKUP", "lookups:ints[1] values:T -> output:T", check=_check_table, T=FLOAT + INT + QUANT8
 )
-def embedding_lookup(call: Call) -> Value:
+def embedding_lookup(call: NnapiCall) -> Value:
     return lookups.rows_at(call["values"].stored, call["lookups"].stored)
 
 
@@ -36,7 +36,7 @@ def embedding_lookup(call: Call) -> Value:
     T=FLOAT + INT + QUANT8,
     bytes=("TENSOR_QUANT8_ASYMM",),
 )
-def hashtable_lookup(call: Call) -> list[Value]:
+def hashtable_lookup(call: NnapiCall) -> list[Value]:
     return lookups.hashtable_lookup(*(call[key].stored for key in ("lookups", "keys", "values")))
 
 
@@ -46,7 +46,7 @@ def hashtable_lookup(call: Call) -> list[Value]:
     T=FLOAT,
     hashable=FLOAT + INT + QUANT8,
 )
-def lsh_projection(call: Call) -> Value:
+def lsh_projection(call: NnapiCall) -> Value:
     kinds: dict[int, Projection] = {1: "signatures", 2: "bits", 3: "buckets"}
     weights = call["weights"].real if "weights" in call else None
     return lookups.lsh_projection(
@@ -55,7 +55,7 @@ def lsh_projection(call: Call) -> Value:
 
 
 @operation("RANDOM_MULTINOMIAL", "logits:T[2] samples:int seeds:ints[1] -> output:ints[2]", T=FLOAT)
-def random_multinomial(call: Call) -> list[Value]:
+def random_multinomial(call: NnapiCall) -> list[Value]:
     logits, count, seeds = call["logits"].real, call.integer("samples", at_least=1), call["seeds"].stored
     require_shape(seeds, (2,), str(call.named("seeds")[0]))
     result = TensorType(dtypes.int32, (logits.shape[0], count))
@@ -70,7 +70,7 @@ def random_multinomial(call: Call) -> list[Value]:
     + " -> output:same",
     T=FLOAT + INT + BOOL + SCALED,
 )
-def densify(call: Call) -> Value:
+def densify(call: NnapiCall) -> Value:
     order = call.integers("traversal_order")
     block_map = call.integers("block_map") if "block_map" in call else []
     formats, sizes = call.integers("formats", len(order)), call.integers("sizes", len(order), at_least=1)
@@ -84,10 +84,10 @@ def densify(call: Call) -> Value:
     return Sparsity(shape, order, block_map, levels).densify(values.stored, values.encoding.zero_point)
 
 
-def _level(call: Call, depth: int, code: int, size: int) -> Dense | Compressed:
+def _level(call: NnapiCall, depth: int, code: int, size: int) -> DenseLevel | CompressedLevel:
     if code not in (DENSE, SPARSE_CSR):
         raise call.error("formats", f"holds {code}; expected {DENSE} (DENSE) or {SPARSE_CSR} (SPARSE_CSR)")
     if code == DENSE:
-        return Dense(size)
+        return DenseLevel(size)
     segments, indices = (ops.value_of(call[f"{part}{depth}"].stored) for part in ("segments", "indices"))
-    return Compressed(segments, indices, size)
+    return CompressedLevel(segments, indices, size)

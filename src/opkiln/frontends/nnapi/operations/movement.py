@@ -4,27 +4,27 @@ from opkiln import ops
 from opkiln.frontends.mobile import spatial
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.nnapi.operands import FLOAT, NUMBERS, QUANT8, REALS, TENSORS
-from opkiln.frontends.nnapi.registry import Call, at_least_1d, operation
+from opkiln.frontends.nnapi.registry import NnapiCall, at_least_1d, operation
 from opkiln.graph import Dim, Value, current, dims
 from opkiln.ops.checks import misfit, require_equal, require_shape
 from opkiln.ops.indexing import OUT_OF_RANGE
 
 
 @operation("RESHAPE", "input:T[0-4] shape:ints[1] -> output:same", T=NUMBERS)
-def reshape(call: Call) -> Value:
+def reshape(call: NnapiCall) -> Value:
     guards = current().guards
     shape = [-1 if guards.equal(dim, -1) else dim for dim in call.dims("shape", at_least=-1)]
     return ops.reshape(call["input"].stored, shape)
 
 
 @operation("EXPAND_DIMS", "input:T axis:int -> output:same", T=NUMBERS)
-def expand_dims(call: Call) -> Value:
+def expand_dims(call: NnapiCall) -> Value:
     x = call["input"].stored
     return ops.unsqueeze(x, call.axis("axis", x.rank + 1))
 
 
 @operation("SQUEEZE", "input:T[0-4] axes:ints[1]? -> output:same", T=REALS)
-def squeeze(call: Call) -> Value:
+def squeeze(call: NnapiCall) -> Value:
     x = call["input"].stored
     axes = call.axes("axes", x.rank) if "axes" in call else []
     axes = axes or [axis for axis, dim in enumerate(x.shape) if current().guards.equal(dim, 1)]
@@ -32,21 +32,21 @@ def squeeze(call: Call) -> Value:
 
 
 @operation("TRANSPOSE", "input:T[0-4] permutation:ints[1]? -> output:same", T=REALS)
-def transpose(call: Call) -> Value:
+def transpose(call: NnapiCall) -> Value:
     x = call["input"].stored
     order = call.integers("permutation") if "permutation" in call else []
     return ops.transpose(x, order or range(x.rank)[::-1])
 
 
 @operation("REVERSE", "input:T[1-8] axis:ints[1] -> output:same", T=NUMBERS)
-def reverse(call: Call) -> Value:
+def reverse(call: NnapiCall) -> Value:
     x = call["input"].stored
     require_shape(call["axis"].stored, (1,), call.label("axis"))
     return ops.flip(x, call.axis("axis", x.rank))
 
 
 @operation("CHANNEL_SHUFFLE", "input:T[1-4] groups:int axis:int -> output:same", T=REALS)
-def channel_shuffle(call: Call) -> Value:
+def channel_shuffle(call: NnapiCall) -> Value:
     x = call["input"].stored
     groups, axis = call.integer("groups", at_least=1), call.axis("axis", x.rank)
     require_equal(x.shape[axis] % groups, 0, f"channels left over from {groups} groups")
@@ -55,13 +55,13 @@ def channel_shuffle(call: Call) -> Value:
 
 
 @operation("CONCATENATION", "*inputs:T[1-4] axis:int -> output:T", T=REALS)
-def concatenation(call: Call) -> Value:
+def concatenation(call: NnapiCall) -> Value:
     parts = [part.recoded(call.result).stored for part in call.each("inputs")]
     return ops.concat(parts, call.axis("axis", parts[0].rank))
 
 
 @operation("PACK", "axis:int first:T[1-31] *others:same? -> output:same", T=NUMBERS)
-def pack(call: Call) -> Value:
+def pack(call: NnapiCall) -> Value:
     first, axis = call["first"], call.integer("axis")
     if not 0 <= axis <= first.rank:
         raise call.error("axis", f"holds {axis}; expected 0 to {first.rank}")
@@ -69,7 +69,7 @@ def pack(call: Call) -> Value:
 
 
 @operation("SPLIT", "input:T axis:int count:int -> *outputs:same", T=NUMBERS)
-def split(call: Call) -> list[Value]:
+def split(call: NnapiCall) -> list[Value]:
     x, count = call["input"].stored, call.integer("count")
     if count != len(call.outputs):
         raise call.error("count", f"holds {count}, but the operation has {len(call.outputs)} outputs")
@@ -77,19 +77,19 @@ def split(call: Call) -> list[Value]:
 
 
 @operation("TILE", "input:T multiples:ints[1] -> output:same", T=NUMBERS)
-def tile(call: Call) -> Value:
+def tile(call: NnapiCall) -> Value:
     x = call["input"].stored
     return ops.tile(x, call.dims("multiples", x.rank, at_least=0))
 
 
 @operation("GATHER", "input:T axis:int indices:ints -> output:same", T=NUMBERS)
-def gather(call: Call) -> Value:
+def gather(call: NnapiCall) -> Value:
     x, indices = call["input"].stored, call["indices"].stored
     return ops.take(x, ops.require(indices, indices >= 0, OUT_OF_RANGE), call.axis("axis", x.rank))
 
 
 @operation("SLICE", "input:T begins:ints[1] sizes:ints[1] -> output:same", T=NUMBERS)
-def slice_(call: Call) -> Value:
+def slice_(call: NnapiCall) -> Value:
     """A size of -1 runs to the end."""
     x = call["input"].stored
     begins, sizes = call.dims("begins", x.rank, at_least=0), call.dims("sizes", x.rank, at_least=-1)
@@ -104,13 +104,13 @@ def slice_(call: Call) -> Value:
     " -> output:same",
     T=REALS,
 )
-def strided_slice(call: Call) -> Value:
+def strided_slice(call: NnapiCall) -> Value:
     """Unlike TensorFlow's, a shrunk axis is sliced as any other, and must then have one element."""
     x = call["input"].stored
     begins, ends = call.dims("begins", x.rank), call.dims("ends", x.rank)
     strides = call.integers("strides", x.rank)
     x = spatial.strided_slice(x, begins, ends, strides, call.integer("begin_mask"), call.integer("end_mask"))
-    shrunk = [axis for axis in range(x.rank) if call.integer("shrink_mask") >> axis & 1]
+    shrunk = [axis for axis in range(x.rank) if call.integer("shrink_mask") & (1 << axis)]
     for axis in shrunk:
         if strides[axis] < 0 or not current().guards.equal(x.shape[axis], 1):
             found = f"{dims.example(x.shape[axis])} elements and stride {strides[axis]}"
@@ -120,14 +120,14 @@ def strided_slice(call: Call) -> Value:
     return at_least_1d(ops.squeeze(x, *shrunk))
 
 
-def _paddings(call: Call) -> tuple[list[Dim], list[Dim]]:
+def _paddings(call: NnapiCall) -> tuple[list[Dim], list[Dim]]:
     require_shape(call["paddings"].stored, (call["input"].rank, 2), call.label("paddings"))
     amounts = call.dims("paddings", at_least=0)
     return amounts[::2], amounts[1::2]
 
 
 @operation("PAD", "input:T[1-4] paddings:ints[2] -> output:same", T=REALS)
-def pad(call: Call) -> Tensor:
+def pad(call: NnapiCall) -> Tensor:
     return spatial.pad(call["input"], *_paddings(call))
 
 
@@ -138,18 +138,19 @@ def pad(call: Call) -> Tensor:
     F=FLOAT,
     Q=QUANT8,
 )
-def pad_with_value(call: Call) -> Tensor:
+def pad_with_value(call: NnapiCall) -> Tensor:
     """A quantized tensor's fill is a stored value."""
     x = call["input"]
     return spatial.pad(x, *_paddings(call), ops.cast(call["fill"].stored, x.stored.dtype))
 
 
 @operation("MIRROR_PAD", "input:T[1-32] paddings:ints[2] mode:int -> output:same", T=NUMBERS)
-def mirror_pad(call: Call) -> Value:
+def mirror_pad(call: NnapiCall) -> Value:
     x, mode = call["input"].stored, call.choice("mode", {0: "reflect", 1: "symmetric"})
     before, after = _paddings(call)
     for axis, length in enumerate(x.shape):
-        amount, room = dims.maximum(before[axis], after[axis]), length - (mode == "reflect")
+        amount = dims.maximum(before[axis], after[axis])
+        room = length - 1 if mode == "reflect" else length  # a reflection leaves out the edge
         if not current().guards.at_most(amount, room):
             found = f"{dims.example(amount)} for axis {axis}; {mode} mode allows {dims.example(room)}"
             raise misfit(f"{call.label('paddings')} holds {found}", amount, room)
@@ -165,10 +166,10 @@ def mirror_pad(call: Call) -> Value:
     Halves=("TENSOR_FLOAT16",),
     Floats=("TENSOR_FLOAT32",),
 )
-def fill(call: Call) -> Value:
+def fill(call: NnapiCall) -> Value:
     return ops.broadcast_to(call["value"].stored, call.dims("shape", at_least=0))
 
 
 @operation("RANK", "input:T -> output:int", T=TENSORS)
-def rank(call: Call) -> Value:
+def rank(call: NnapiCall) -> Value:
     return ops.constant(call["input"].rank)

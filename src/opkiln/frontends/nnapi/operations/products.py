@@ -8,7 +8,7 @@ from opkiln.frontends.mobile import layers, spatial
 from opkiln.frontends.mobile.tensors import UNBOUNDED, Tensor
 from opkiln.frontends.nnapi import windows
 from opkiln.frontends.nnapi.operands import FLOAT, INT, NUMBERS, PER_CHANNEL, QUANT8, REALS
-from opkiln.frontends.nnapi.registry import Call, Operands, operation
+from opkiln.frontends.nnapi.registry import DeclaredOperands, NnapiCall, operation
 from opkiln.graph import current, dims
 from opkiln.ops.checks import misfit, require_equal, require_shape, spell
 
@@ -18,8 +18,8 @@ ENDING = "activation:int | layout:bool | dilation_w:int dilation_h:int -> output
 FIXED_ENDING = "activation:int layout:bool -> output:T[4]"
 
 
-def _check_weights(operands: Operands, channel_dim: int = 0) -> None:
-    """Of the first three inputs: data, weights and bias."""
+def _check_weights(operands: DeclaredOperands, channel_dim: int = 0) -> None:
+    """Checks that the first three inputs go together: data, weights and bias."""
     x, weights, bias = map(operands.operand, range(3))
     is_quantized = x.type in QUANT8
     is_per_channel = is_quantized and weights.type in PER_CHANNEL
@@ -27,7 +27,8 @@ def _check_weights(operands: Operands, channel_dim: int = 0) -> None:
         raise operands.error(1, f"is a {weights.type}, which does not go with an input of {x.type}")
     if is_per_channel and weights.channel_dim != channel_dim:
         raise operands.error(1, f"has its scales along axis {weights.channel_dim}; expected {channel_dim}")
-    if bias.type != (expected := INT[0] if is_quantized else x.type):
+    expected = "TENSOR_INT32" if is_quantized else x.type
+    if bias.type != expected:
         raise operands.error("bias", f"is a {bias.type}; expected {expected} for an input of {x.type}")
     if is_quantized:
         rule = (
@@ -36,7 +37,7 @@ def _check_weights(operands: Operands, channel_dim: int = 0) -> None:
         operands.require_quantization("bias", x.scale * weights.scale, 0, rule)
 
 
-def _window(call: Call, x: Tensor) -> dict[str, Any]:
+def _window(call: NnapiCall, x: Tensor) -> dict[str, Any]:
     return windows.geometry(call, x, call["filter"].shape[1:3])
 
 
@@ -44,7 +45,7 @@ def _window(call: Call, x: Tensor) -> dict[str, Any]:
 @operation(
     "GROUPED_CONV_2D", *windows.forms(OPERANDS, f"groups:int {FIXED_ENDING}"), check=_check_weights, **TYPES
 )
-def conv(call: Call) -> Tensor:
+def conv(call: NnapiCall) -> Tensor:
     x, groups = call.image(), call.integer("groups", 1, at_least=1)
     return call.laid_out(
         layers.conv(x, call["filter"], call["bias"], call.result, call.bounds(), groups, **_window(call, x))
@@ -57,7 +58,7 @@ def conv(call: Call) -> Tensor:
     check=partial(_check_weights, channel_dim=3),
     **TYPES,
 )
-def depthwise_conv(call: Call) -> Tensor:
+def depthwise_conv(call: NnapiCall) -> Tensor:
     x, filters = call.image(), call["filter"]
     outputs = x.shape[-1] * call.integer("multiplier", at_least=1)
     require_shape(filters.stored, (1, *filters.shape[1:3], outputs), call.label("filter"))
@@ -78,7 +79,7 @@ def depthwise_conv(call: Call) -> Tensor:
     f"output_shape:ints[1] filter:T[4] input:T[4] {windows.IMPLICIT} -> output:T[4]",
     T=REALS,
 )
-def transpose_conv(call: Call) -> Tensor:
+def transpose_conv(call: NnapiCall) -> Tensor:
     x = call.image()
     if "output_shape" in call:
         window = _window_for_output_shape(call, x)
@@ -90,7 +91,7 @@ def transpose_conv(call: Call) -> Tensor:
     )
 
 
-def _window_for_output_shape(call: Call, x: Tensor) -> dict[str, Any]:
+def _window_for_output_shape(call: NnapiCall, x: Tensor) -> dict[str, Any]:
     shape = call.dims("output_shape", 4, at_least=0)
     space = tuple(shape[2:] if call.flag("layout") else shape[1:3])
     size, same, strides = call["filter"].shape[1:3], windows.is_same(call), windows.pair(call, "stride")
@@ -108,17 +109,17 @@ def _window_for_output_shape(call: Call, x: Tensor) -> dict[str, Any]:
     check=_check_weights,
     **TYPES,
 )
-def fully_connected(call: Call) -> Tensor:
+def fully_connected(call: NnapiCall) -> Tensor:
     x, weights = call["input"], call["weights"]
-    rows = x.moved(ops.reshape(x.stored, (-1, weights.shape[1])))
+    rows = x.with_stored(ops.reshape(x.stored, (-1, weights.shape[1])))
     return layers.fully_connected(rows, weights, call["bias"], call.result, call.bounds())
 
 
 @operation("BATCH_MATMUL", "a:T[2-4] b:T[2-4] adjoint_a:bool adjoint_b:bool -> output:T", T=NUMBERS)
-def batch_matmul(call: Call) -> Tensor:
+def batch_matmul(call: NnapiCall) -> Tensor:
     def matrices(key: str) -> Tensor:
         x = call[key]
-        return x.moved(ops.move_axis(x.stored, -1, -2)) if call.flag(f"adjoint_{key}") else x
+        return x.with_stored(ops.move_axis(x.stored, -1, -2)) if call.flag(f"adjoint_{key}") else x
 
     a, b = matrices("a"), matrices("b")
     require_shape(call["b"].stored, a.shape[:-2] + call["b"].shape[-2:], call.label("b"))

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from opkiln import ops
 from opkiln.frontends.mobile.integer_lstm import BASIC_CELL_SCALE, BASIC_GATES, IntegerLstm, basic_cell
 from opkiln.frontends.mobile.lstm import GATES, PEEPHOLES, Gates, Lstm, both_directions, by_gate
-from opkiln.frontends.mobile.recurrent import ACTIVATIONS, Activation, Rnn, Svdf, Walk, integer_matrix
+from opkiln.frontends.mobile.recurrent import ACTIVATIONS, Activation, Rnn, Svdf, TimeOrder, integer_matrix
 from opkiln.frontends.mobile.tensors import Encoding, Tensor
 from opkiln.frontends.nnapi.operands import FLOAT, QUANT8_SYMM, QUANT16_SYMM
-from opkiln.frontends.nnapi.registry import Call, Operands, operation
+from opkiln.frontends.nnapi.registry import DeclaredOperands, NnapiCall, operation
 from opkiln.graph import Value, dtypes
 
 UNSIGNED = ("TENSOR_QUANT8_ASYMM",)
@@ -20,7 +20,11 @@ SIGNED = ("TENSOR_QUANT8_ASYMM_SIGNED",)
 
 def _each_gate(parameter: str, optional: Sequence[str] = GATES, gates: Sequence[str] = GATES) -> str:
     """A signature's words for one operand of every gate, whose name takes the place of `{}`."""
-    return " ".join(parameter.format(gate) + "?" * (gate in optional) for gate in gates)
+    words = []
+    for gate in gates:
+        word = parameter.format(gate)
+        words.append(f"{word}?" if gate in optional else word)
+    return " ".join(words)
 
 
 def _lstm_weights(side: str = "", matrix: str = "T", peephole: str = "T", bias: str = "T") -> str:
@@ -49,18 +53,22 @@ def _rnn_operands(side: str = "") -> str:
 _LSTM_OPTIONS = "activation:int cell_clip:float projection_clip:float"
 
 
-def _gates(call: Call, name: str) -> Gates:
+def _names_in(parameters: str) -> list[str]:
+    """The names in a part of a signature, whose words are `name:kind`."""
+    return [word.partition(":")[0] for word in parameters.split()]
+
+
+def _gates(call: NnapiCall, name: str) -> Gates:
     return by_gate([call.get(name.format(gate)) for gate in GATES])
 
 
-def _activation(call: Call) -> Activation:
+def _activation(call: NnapiCall) -> Activation:
     return call.choice("activation", ACTIVATIONS)
 
 
-def _lstm(call: Call, side: str = "") -> Lstm:
-    names = [word.partition(":")[0] for word in _lstm_weights(side).split()]
+def _lstm(call: NnapiCall, side: str = "") -> Lstm:
     return Lstm(
-        list(map(call.get, names)),
+        [call.get(name) for name in _names_in(_lstm_weights(side))],
         call[f"{side}output_state_in"],
         call[f"{side}cell_state_in"],
         _activation(call) if "activation" in call else ops.tanh,
@@ -71,12 +79,12 @@ def _lstm(call: Call, side: str = "") -> Lstm:
     )
 
 
-def _rnn(call: Call, side: str = "") -> Rnn:
-    weights, recurrent, bias, state = (call[word.partition(":")[0]] for word in _rnn_operands(side).split())
+def _rnn(call: NnapiCall, side: str = "") -> Rnn:
+    weights, recurrent, bias, state = (call[name] for name in _names_in(_rnn_operands(side)))
     return Rnn(weights, recurrent, bias, state, _activation(call), call.get(f"{side}aux_weights"))
 
 
-def _both_directions(call: Call, forward: Lstm | Rnn, backward: Lstm | Rnn) -> list[Tensor]:
+def _both_directions(call: NnapiCall, forward: Lstm | Rnn, backward: Lstm | Rnn) -> list[Tensor]:
     merge = call.flag("merge_outputs")
     outputs, states = both_directions(
         forward, backward, call["input"], call.get("aux_input"), call.flag("time_major"), merge
@@ -93,16 +101,12 @@ def _both_directions(call: Call, forward: Lstm | Rnn, backward: Lstm | Rnn) -> l
     f" -> scratch:T[2] {_lstm_states(end='out')} output:T[2]",
     T=FLOAT,
 )
-def lstm(call: Call) -> list[Tensor | Value]:
+def lstm(call: NnapiCall) -> list[Tensor | Value]:
     layer = _lstm(call)
-    output, output_state, cell_state = layer.run(call["input"], Walk())
+    output, output_state, cell_state = layer.run(call["input"], TimeOrder())
     batch, cells = cell_state.shape
-    return [
-        ops.full((batch, len(layer.gates) * cells), 0, call.result.dtype),
-        output_state,
-        cell_state,
-        output,
-    ]
+    scratch = ops.full((batch, len(layer.gates) * cells), 0, call.result.dtype)
+    return [scratch, output_state, cell_state, output]
 
 
 @operation(
@@ -111,8 +115,8 @@ def lstm(call: Call) -> list[Tensor | Value]:
     f" -> output:T[3] | {_lstm_states(end='out')}",
     T=FLOAT,
 )
-def sequence_lstm(call: Call) -> list[Tensor]:
-    return _lstm(call).run(call["input"], Walk(call.flag("time_major")))
+def sequence_lstm(call: NnapiCall) -> list[Tensor]:
+    return _lstm(call).run(call["input"], TimeOrder(call.flag("time_major")))
 
 
 _BIDIRECTIONAL_LSTM = (
@@ -130,11 +134,11 @@ _FINAL_STATES = f"{_lstm_states('fw_', 'out')} {_lstm_states('bw_', 'out')}"
     f"{_BIDIRECTIONAL_LSTM} -> output:T[3] | {_FINAL_STATES}",
     T=FLOAT,
 )
-def bidirectional_lstm(call: Call) -> list[Tensor]:
+def bidirectional_lstm(call: NnapiCall) -> list[Tensor]:
     return _both_directions(call, _lstm(call, "fw_"), _lstm(call, "bw_"))
 
 
-def _check_quantized_lstm(operands: Operands) -> None:
+def _check_quantized_lstm(operands: DeclaredOperands) -> None:
     output_state, cell_state = operands.operand("output_state_in"), operands.operand("cell_state_in")
     for name in ("output_state_out", "output"):
         operands.require_quantization(name, output_state.scale, output_state.zero_point)
@@ -152,17 +156,17 @@ def _check_quantized_lstm(operands: Operands) -> None:
     W=QUANT8_SYMM,
     S=QUANT16_SYMM,
 )
-def quantized_lstm(call: Call) -> list[Tensor]:
+def quantized_lstm(call: NnapiCall) -> list[Tensor]:
     zero_point = call.integer("hidden_state_zero_point")
     if not -128 <= zero_point <= 127:
         raise call.error("hidden_state_zero_point", f"holds {zero_point}; expected -128 to 127")
     hidden = Encoding(dtypes.int8, (call.number("hidden_state_scale"),), (zero_point,))
     sum_scales = [call.number(f"{gate}_intermediate_scale") for gate in GATES]
-    output, *states = IntegerLstm(_lstm(call), sum_scales, hidden).run(call["input"], Walk())
+    output, *states = IntegerLstm(_lstm(call), sum_scales, hidden).run(call["input"], TimeOrder())
     return [*states, output]
 
 
-def _check_16bit_lstm(operands: Operands) -> None:
+def _check_16bit_lstm(operands: DeclaredOperands) -> None:
     for name in ("input", "output_state_in", "output"):
         operands.require_quantization(name, 1 / 128, 128)
     for name in ("cell_state_in", "cell_state_out"):
@@ -183,15 +187,16 @@ def _check_16bit_lstm(operands: Operands) -> None:
     T=UNSIGNED,
     S=QUANT16_SYMM,
 )
-def quantized_16bit_lstm(call: Call) -> list[Value]:
+def quantized_16bit_lstm(call: NnapiCall) -> list[Value]:
     x, previous, cell = call["input"], call["output_state_in"], call["cell_state_in"]
-    weights = [*map(call.get, range(1, 9)), None, None, None, *map(call.get, range(9, 13)), None, None]
+    # Of the general LSTM's operands, this one lacks the peepholes and the projection.
+    weights = [call.get(name) for name in _names_in(_lstm_weights())]
     layer = Lstm(weights, previous, cell, ops.tanh, 0, 0)
-    layer.check(x, Walk())
+    layer.check(x, TimeOrder())
     # Android multiplies [input, previous output] by [recurrent weights, input weights], in those orders.
     halves = (layer.recurrent_weights, layer.input_weights)
     matrix = ops.concat([integer_matrix(*(half[gate] for gate in BASIC_GATES)) for half in halves], 0)
-    sums = ops.matmul(x.moved(ops.concat([x.stored, previous.stored], 1)).centered, matrix)
+    sums = ops.matmul(x.with_stored(ops.concat([x.stored, previous.stored], 1)).centered, matrix)
     sums += ops.concat([layer.biases[gate].stored for gate in BASIC_GATES], 0)
     output, cell_state = basic_cell(sums, call.operand("input_gate_bias").scale, cell.stored)
     return [cell_state, output]
@@ -200,8 +205,8 @@ def quantized_16bit_lstm(call: Call) -> list[Value]:
 @operation(
     "RNN", f"input:T[2] {_rnn_operands()} activation:int -> hidden_state_out:T[2] output:T[2]", T=FLOAT
 )
-def rnn(call: Call) -> list[Tensor]:
-    return _rnn(call).run(call["input"], Walk())
+def rnn(call: NnapiCall) -> list[Tensor]:
+    return _rnn(call).run(call["input"], TimeOrder())
 
 
 @operation(
@@ -209,8 +214,8 @@ def rnn(call: Call) -> list[Tensor]:
     f"input:T[3] {_rnn_operands()} activation:int time_major:int -> output:T[3] | hidden_state_out:T[2]",
     T=FLOAT,
 )
-def sequence_rnn(call: Call) -> list[Tensor]:
-    return _rnn(call).run(call["input"], call.choice("time_major", {0: Walk(False), 1: Walk(True)}))
+def sequence_rnn(call: NnapiCall) -> list[Tensor]:
+    return _rnn(call).run(call["input"], call.choice("time_major", {0: TimeOrder(False), 1: TimeOrder(True)}))
 
 
 _BIDIRECTIONAL_RNN = (
@@ -225,7 +230,7 @@ _BIDIRECTIONAL_RNN = (
     f"{_BIDIRECTIONAL_RNN} -> output:T[3] | fw_state_out:T[2] bw_state_out:T[2]",
     T=FLOAT,
 )
-def bidirectional_rnn(call: Call) -> list[Tensor]:
+def bidirectional_rnn(call: NnapiCall) -> list[Tensor]:
     return _both_directions(call, _rnn(call, "fw_"), _rnn(call, "bw_"))
 
 
@@ -235,8 +240,8 @@ def bidirectional_rnn(call: Call) -> list[Tensor]:
     " -> state_out:T[2] output:T[2]",
     T=FLOAT,
 )
-def svdf(call: Call) -> list[Tensor | Value]:
-    """Between runs the last slot of each filter's memory is vacant."""
+def svdf(call: NnapiCall) -> list[Tensor | Value]:
+    """The state keeps the last slot of each filter's memory free, for the next run's feature."""
     rank = call.integer("rank", at_least=1)
     layer = Svdf(call["feature_weights"], call["time_weights"], call.get("bias"), rank, _activation(call))
     past = ops.slice(layer.memory_of(call["input"], call["state_in"]), 2, stop=-1)

@@ -5,11 +5,11 @@ from functools import partial
 from opkiln import ops
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.nnapi.operands import BOOL, FLOAT, NUMBERS, REALS
-from opkiln.frontends.nnapi.registry import Call, at_least_1d, operation
+from opkiln.frontends.nnapi.registry import NnapiCall, at_least_1d, operation
 from opkiln.graph import Value, current, dims
 
 
-def reduce(function: str, call: Call) -> Value:
+def reduce(function: str, call: NnapiCall) -> Value:
     x = call["input"].stored
     return at_least_1d(ops.reduce(function, x, call.axes("axes", x.rank), call.flag("keep_dims")))
 
@@ -28,12 +28,12 @@ for name, function, types in [
 
 
 @operation("MEAN", "input:T[1-4] axes:ints[1] keep_dims:int -> output:same", T=REALS)
-def mean(call: Call) -> Tensor:
+def mean(call: NnapiCall) -> Tensor:
     x, keep_dims = call["input"].real, call.integer("keep_dims") > 0
     return call.result.encode(at_least_1d(ops.mean(x, call.axes("axes", x.rank), keep_dims)))
 
 
-def arg_reduce(function: str, call: Call) -> Value:
+def arg_reduce(function: str, call: NnapiCall) -> Value:
     x = call["input"].stored
     return at_least_1d(ops.arg_reduce(function, x, call.axis("axis", x.rank)))
 
@@ -43,7 +43,7 @@ for name, function in {"ARGMAX": "max", "ARGMIN": "min"}.items():
 
 
 @operation("TOPK_V2", "input:T[1-32] k:int -> values:same indices:ints", T=NUMBERS)
-def top_k(call: Call) -> list[Value]:
+def top_k(call: NnapiCall) -> list[Value]:
     x, k = call["input"].stored, call.dim("k", at_least=1)
     if not current().guards.at_most(k, x.shape[-1]):
         raise call.error("k", f"holds {dims.example(k)}, but rows have {dims.example(x.shape[-1])} elements")

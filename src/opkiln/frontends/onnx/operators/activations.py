@@ -9,7 +9,7 @@ from opkiln.graph import Value, current, dtypes
 from opkiln.ops.checks import normalize_axis, require_float, require_same_type, require_shape
 
 
-def widely(formula: Callable[[Value], Value], x: Value) -> Value:
+def in_wide_type(formula: Callable[[Value], Value], x: Value) -> Value:
     require_float(x, "this activation")
     return ops.cast(formula(ops.widen(x)), x.dtype)
 
@@ -21,13 +21,13 @@ def relu(x: Value) -> Value:
 
 @operator("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return widely(lambda x: ops.where(x > 0, x, x * alpha), x)
+    return in_wide_type(lambda x: ops.where(x > 0, x, x * alpha), x)
 
 
 @operator("PRelu")
 def prelu_1(x: Value, slope: Value) -> Value:
     """Before opset 7, a vector has one slope for each channel."""
-    return prelu(x, ops.along(slope, 1, x.rank) if slope.rank == 1 < x.rank else slope)
+    return prelu(x, ops.along(slope, 1, x.rank) if slope.rank == 1 and x.rank > 1 else slope)
 
 
 @operator("PRelu", since=7)
@@ -42,7 +42,7 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return widely(lambda x: ops.where(x > 0, x, alpha * ops.expm1(x)), x)
+    return in_wide_type(lambda x: ops.where(x > 0, x, alpha * ops.expm1(x)), x)
 
 
 @operator("Selu")
@@ -52,43 +52,43 @@ def selu_1(x: Value, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Value:
 
 @operator("Selu", since=6)
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
-    return widely(lambda x: gamma * elu(x, alpha=alpha), x)
+    return in_wide_type(lambda x: gamma * elu(x, alpha=alpha), x)
 
 
 @operator("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    return widely(lambda x: ops.where(x < 0, alpha * ops.expm1(x / alpha), x), x)
+    return in_wide_type(lambda x: ops.where(x < 0, alpha * ops.expm1(x / alpha), x), x)
 
 
 @operator("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return widely(lambda x: ops.clip(alpha * x + beta, 0, 1), x)
+    return in_wide_type(lambda x: ops.clip(alpha * x + beta, 0, 1), x)
 
 
 @operator("HardSwish")
 def hard_swish(x: Value) -> Value:
-    return widely(lambda x: x * hard_sigmoid(x, alpha=1 / 6), x)
+    return in_wide_type(lambda x: x * hard_sigmoid(x, alpha=1 / 6), x)
 
 
 @operator("Softplus")
 def softplus(x: Value) -> Value:
     """`log(1 + exp(x))`, arranged so that nothing overflows. `relu` and `abs` would lose the slope at 0."""
-    return widely(lambda x: ops.where(x > 0, x, 0) + ops.log1p(ops.exp(ops.where(x > 0, -x, x))), x)
+    return in_wide_type(lambda x: ops.where(x > 0, x, 0) + ops.log1p(ops.exp(ops.where(x > 0, -x, x))), x)
 
 
 @operator("Softsign")
 def softsign(x: Value) -> Value:
-    return widely(lambda x: x / (1 + ops.abs(x)), x)
+    return in_wide_type(lambda x: x / (1 + ops.abs(x)), x)
 
 
 @operator("Mish")
 def mish(x: Value) -> Value:
-    return widely(lambda x: x * ops.tanh(softplus(x)), x)
+    return in_wide_type(lambda x: x * ops.tanh(softplus(x)), x)
 
 
 @operator("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return widely(lambda x: x * ops.sigmoid(x if alpha == 1 else alpha * x), x)
+    return in_wide_type(lambda x: x * ops.sigmoid(x if alpha == 1 else alpha * x), x)
 
 
 @operator("Gelu")
@@ -101,7 +101,7 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 def _gated(activation: Callable[[Value], Value], gate: Value, linear: Value) -> Value:
     require_same_type(gate, linear)
     require_shape(linear, gate.shape, "the linear input")
-    return widely(lambda gate: activation(gate) * ops.widen(linear), gate)
+    return in_wide_type(lambda gate: activation(gate) * ops.widen(linear), gate)
 
 
 @operator("GeGLU")

@@ -40,7 +40,7 @@ def power(base: Value, exponent: Value) -> Value:
         return ops.pow(base, ops.cast(exponent, base.dtype))
     in_floats = ops.pow(ops.cast(base, dtypes.float64), ops.cast(exponent, dtypes.float64))
     if dtypes.is_float(base.dtype):
-        if dtypes.is_integer(exponent.dtype):  # float64 forgets that a huge exponent is odd
+        if dtypes.is_integer(exponent.dtype):  # a huge odd exponent is even in float64, which loses the sign
             is_odd = ops.equal(exponent & 1, 1)
             in_floats = ops.where(is_odd & (base < 0), -ops.abs(in_floats), in_floats)
         return ops.cast(in_floats, base.dtype)
@@ -101,7 +101,9 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
 def _are_sizes(*operands: Value) -> bool:
     """Whether these are dims, none of them negative: then a remainder need not guard its own value."""
     tables = symbolic_operands(*operands)
-    return tables is not None and all(current().guards.at_most(0, dim) for t in tables for dim in t.flat)
+    if tables is None:
+        return False
+    return all(current().guards.at_most(0, dim) for table in tables for dim in table.flat)
 
 
 @operator("BitShift")
@@ -120,9 +122,9 @@ def is_nan(x: Value) -> Value:
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     require_float(x, "IsInf")
     wide = ops.widen(x)  # some float8 types have no infinity to compare with
-    return (ops.equal(wide, -np.inf) & bool(detect_negative)) | (
-        ops.equal(wide, np.inf) & bool(detect_positive)
-    )
+    negative = ops.equal(wide, -np.inf) & bool(detect_negative)
+    positive = ops.equal(wide, np.inf) & bool(detect_positive)
+    return negative | positive
 
 
 @operator("Where")

@@ -49,13 +49,14 @@ def attention(
         if past_key is not None:
             raise ModelError("nonpad_kv_seqlen cannot be used with past_key")
         counts = core.per_batch(key_counts, q.shape[0])
-        unpadded, offset = ops.iota(keys) < counts, counts - queries
+        unpadded = ops.iota(keys) < counts
+        offset = counts - queries
     output, *stages = core.attend(
         q,
         k,
         v,
         scale,
-        None if mask is None else _cover(mask, keys),
+        None if mask is None else _padded_mask(mask, keys),
         core.band(queries, keys, offset, left_window_size, 0 if is_causal else right_window_size),
         unpadded,
         softcap=softcap,
@@ -66,11 +67,11 @@ def attention(
     return [output, k, v, ops.cast(stages[qk_matmul_output_mode], query.dtype)]
 
 
-def _cover(mask: Value, keys: Dim) -> Value:
+def _padded_mask(mask: Value, keys: Dim) -> Value:
     """A mask that is too short hides the remaining keys."""
     if mask.rank == 0 or current().guards.at_most(keys, mask.shape[-1]):
         return mask
-    after = [*[0] * (mask.rank - 1), keys - mask.shape[-1]]
+    after = [0] * (mask.rank - 1) + [keys - mask.shape[-1]]
     if mask.dtype == dtypes.bool_:
         return ops.pad(mask, [0] * mask.rank, after, False)
     floats = mask if dtypes.is_float(mask.dtype) else ops.cast(mask, dtypes.float32)

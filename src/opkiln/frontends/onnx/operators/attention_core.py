@@ -90,18 +90,21 @@ def attend(
     scores = similarities(q, ops.cast(k, q.dtype), scale)
     capped = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores
     terms = [_as_term(bias, scores) for bias in biases if bias is not None]
-    biased, blind = capped, None
+    biased = logits = capped
+    sees_nothing = None
     if terms:
         bias = sum(terms[1:], terms[0])
-        biased = capped + bias
+        biased = logits = capped + bias
         if may_hide_all:
-            blind = ops.equal(ops.reduce("max", bias, [-1], keepdims=True), -math.inf)
-    logits = biased if blind is None else capped + ops.where(blind, 0, bias)  # keeps NaN out of gradients
-    logits = logits if precision is None else ops.cast(logits, precision)
+            sees_nothing = ops.equal(ops.reduce("max", bias, [-1], keepdims=True), -math.inf)
+            logits = capped + ops.where(sees_nothing, 0, bias)  # keeps NaN out of gradients
+    if precision is not None:
+        logits = ops.cast(logits, precision)
     probabilities = ops.cast(_softmax(logits, sink), q.dtype)
     output = per_head_product(probabilities, ops.cast(v, q.dtype))
-    if blind is not None:
-        output, probabilities = ops.where(blind, 0, output), ops.where(blind, 0, probabilities)
+    if sees_nothing is not None:
+        output = ops.where(sees_nothing, 0, output)
+        probabilities = ops.where(sees_nothing, 0, probabilities)
     return Attended(output, scores, capped, biased, probabilities)
 
 
@@ -136,7 +139,9 @@ def band(queries: Dim, keys: Dim, offset: Value | Dim, left: int = -1, right: in
     ahead = ops.iota(keys) - (ops.unsqueeze(ops.iota(queries), 1) + offset)
     if left < 0:
         return ahead <= right
-    return ahead >= -left if right < 0 else (ahead >= -left) & (ahead <= right)
+    if right < 0:
+        return ahead >= -left
+    return (ahead >= -left) & (ahead <= right)
 
 
 def append(past: Value | None, new: Value) -> Value:
@@ -164,9 +169,11 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     batch, _, length, width = x.shape
     pairs = cos.shape[-1]
     cos, sin = (ops.unsqueeze(ops.broadcast_to(ops.widen(t), (batch, length, pairs)), 1) for t in (cos, sin))
-    turning, rest = ops.split(x, 3, [2 * pairs, width - 2 * pairs])
+    rotating, rest = ops.split(x, 3, [2 * pairs, width - 2 * pairs])
+    # The two features of a pair are neighbours if interleaved, and otherwise half the features apart.
     axis = 4 if interleaved else 3
-    paired = ops.reshape(ops.widen(turning), (*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))))
+    pair_shape = (pairs, 2) if interleaved else (2, pairs)
+    paired = ops.reshape(ops.widen(rotating), (*x.shape[:3], *pair_shape))
     real, imaginary = ops.take(paired, 0, axis), ops.take(paired, 1, axis)
-    turned = ops.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
-    return ops.concat([ops.cast(ops.flatten(turned, 3), x.dtype), rest], 3)
+    rotated = ops.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
+    return ops.concat([ops.cast(ops.flatten(rotated, 3), x.dtype), rest], 3)

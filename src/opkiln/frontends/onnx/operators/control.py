@@ -14,7 +14,7 @@ from opkiln.graph import Dim, Value, current, dtypes
 from opkiln.ops.checks import require_equal
 
 
-class Subgraph:
+class SubgraphFunction:
     """A graph attribute as a function of its inputs and of the outer values that the node's graphs read."""
 
     def __init__(self, graph: OnnxGraph, node: NodeContext) -> None:
@@ -35,8 +35,8 @@ class Subgraph:
         return self._scope.lower(graph, given, [arg.name for arg in graph.outputs])
 
 
-class _Body(Subgraph):
-    """A subgraph whose outputs from `first_row` on are stacked over the passes."""
+class _LoopBody(SubgraphFunction):
+    """A subgraph whose outputs from `first_row` on are stacked over the iterations."""
 
     def __init__(self, graph: OnnxGraph, node: NodeContext, first_row: int) -> None:
         super().__init__(graph, node)
@@ -44,10 +44,10 @@ class _Body(Subgraph):
             raise ModelError(f"the body needs at least {first_row} outputs, not {len(graph.outputs)}")
         self._rows = graph.outputs[first_row:]
         self.no_rows = [_no_rows(arg.dtype, arg.shape) for arg in self._rows]
-        """The stacked outputs, as declared, for when no pass is made and the body cannot be lowered."""
+        """The stacked outputs as declared, in case the body never runs and cannot be lowered."""
 
     def as_declared_if_empty(self, stacked: list[Value]) -> list[Value]:
-        """On empty inputs, a body can give shapes that no real pass has. The declared lengths then win."""
+        """On empty inputs, a body can give shapes that no iteration has. The declared lengths then win."""
         return [_as_declared_if_empty(rows, arg.shape) for rows, arg in zip(stacked, self._rows, strict=True)]
 
 
@@ -74,7 +74,7 @@ def if_(
         raise ModelError(
             f"the branches have {len(then_branch.outputs)} and {len(else_branch.outputs)} outputs"
         )
-    then, otherwise = Subgraph(then_branch, node), Subgraph(else_branch, node)
+    then, otherwise = SubgraphFunction(then_branch, node), SubgraphFunction(else_branch, node)
     return ops.branch(condition, then, otherwise, then.captured)
 
 
@@ -89,9 +89,9 @@ def loop(
     count = len(initial)
     if len(body.inputs) < 2 + count:
         raise ModelError(f"the body takes {len(body.inputs)} inputs, but is given {2 + count}")
-    run = _Body(body, node, 1 + count)
+    run = _LoopBody(body, node, 1 + count)
 
-    def one_pass(
+    def iteration(
         number: Value, carried: list[Value], captured: list[Value]
     ) -> tuple[Value, list[Value], list[Value]]:
         # Some exporters declare these two scalars with shape [1].
@@ -103,7 +103,7 @@ def loop(
         again, *results = run(captured, [*counters, *carried])
         return again, results[:count], results[count:]
 
-    final, rows = ops.loop(one_pass, initial, run.captured, trips, condition, run.no_rows)
+    final, rows = ops.loop(iteration, initial, run.captured, trips, condition, run.no_rows)
     return [*final, *run.as_declared_if_empty(rows)]
 
 
@@ -120,7 +120,7 @@ def scan(
 ) -> list[Value]:
     states, scanned = _split_inputs(inputs, num_scan_inputs)
     scanned = [ops.move_axis(x, axis, 0) for x, axis in _paired(scanned, scan_input_axes)]
-    run = _Body(body, node, len(states))
+    run = _LoopBody(body, node, len(states))
     final, rows = _scan(run, run.captured, states, _directed(scanned, scan_input_directions))
     rows = _directed(rows, scan_output_directions)
     return [*final, *(ops.move_axis(x, 0, axis) for x, axis in _paired(rows, scan_output_axes))]
@@ -139,7 +139,7 @@ def batched_scan(
     initial, sequences = _split_inputs(inputs, num_scan_inputs)
     for x in sequences:
         require_rank_at_least(x, 2, "a scanned input")
-    run = _Body(body, node, len(initial))
+    run = _LoopBody(body, node, len(initial))
     batched = [*inputs] if lengths is None else [*inputs, lengths]
 
     def one_item(number: Value, _: list[Value], given: list[Value]) -> tuple[None, list[Value], list[Value]]:
@@ -155,15 +155,16 @@ def batched_scan(
     no_items = [_no_rows(x.dtype, x.shape[1:]) for x in initial]
     no_items += [_no_rows(rows.dtype, [sequences[0].shape[1], *rows.shape[1:]]) for rows in run.no_rows]
     batch = _common_length(batched, "batch size")
-    return ops.loop(one_item, [], [*batched, *run.captured], batch, empty_results=no_items)[1]
+    _, stacked = ops.loop(one_item, [], [*batched, *run.captured], batch, empty_results=no_items)
+    return stacked
 
 
 def _scan(
-    run: _Body, captured: list[Value], states: list[Value], scanned: list[Value]
+    run: _LoopBody, captured: list[Value], states: list[Value], scanned: list[Value]
 ) -> tuple[list[Value], list[Value]]:
     """The final states and the stacked outputs, going forwards along axis 0."""
 
-    def one_pass(
+    def iteration(
         number: Value, carried: list[Value], given: list[Value]
     ) -> tuple[None, list[Value], list[Value]]:
         elements = [ops.take(x, number) for x in given[: len(scanned)]]
@@ -171,7 +172,7 @@ def _scan(
         return None, results[: len(states)], results[len(states) :]
 
     length = _common_length(scanned, "length of the scanned inputs")
-    final, rows = ops.loop(one_pass, states, [*scanned, *captured], length, empty_results=run.no_rows)
+    final, rows = ops.loop(iteration, states, [*scanned, *captured], length, empty_results=run.no_rows)
     return final, run.as_declared_if_empty(rows)
 
 

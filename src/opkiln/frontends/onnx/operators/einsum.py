@@ -43,7 +43,10 @@ def einsum(first: Value, *others: Value, equation: str) -> Value:
         # Taking the operand with the most labels in common avoids needless outer products.
         shared = [len(set(term.labels) & set(result.labels)) for term in pending]
         other = pending.pop(shared.index(max(shared)))
-        result = _contract(result, other, {*output, *(label for term in pending for label in term.labels)})
+        needed = set(output)
+        for term in pending:
+            needed.update(term.labels)
+        result = _contract(result, other, needed)
     return ops.cast(result.keeping(output).arranged(output), first.dtype)
 
 
@@ -69,14 +72,17 @@ def _parse(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]
 
 
 def _expand(term: str, hidden: int) -> list[str]:
+    """A label for each axis. The `hidden` axes that an ellipsis stands for are numbered up to -1."""
     before, ellipsis, after = term.partition("...")
-    return [*before, *map(str, range(-hidden, 0) if ellipsis else ()), *after]
+    numbers = [str(place) for place in range(-hidden, 0)] if ellipsis else []
+    return [*before, *numbers, *after]
 
 
 def _diagonal(x: Value, labels: list[str]) -> _Term:
     """With each label only once."""
     for second, label in enumerate(labels):
-        if (first := labels.index(label)) < second:
+        first = labels.index(label)
+        if first < second:
             size = x.shape[first]
             require_equal(size, x.shape[second], f"the axes labelled {label!r}")
             rest = [axis for axis in range(x.rank) if axis not in (first, second)]
@@ -94,7 +100,8 @@ def _contract(a: _Term, b: _Term, needed: set[str]) -> _Term:
     sizes |= {label: ops.broadcast_shapes((a.sizes[label],), (b.sizes[label],))[0] for label in common}
     batch = [label for label in common if label in needed]
     summed = [label for label in common if label not in needed]
-    rows, columns = ([label for label in term.labels if label not in common] for term in (a, b))
+    rows = [label for label in a.labels if label not in common]
+    columns = [label for label in b.labels if label not in common]
 
     def matrices(term: _Term, *groups: list[str]) -> Value:
         order = [*batch, *groups[0], *groups[1]]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opkiln import ops
 from opkiln.errors import ModelError
-from opkiln.frontends.onnx.operators.activations import softplus, widely
+from opkiln.frontends.onnx.operators.activations import in_wide_type, softplus
 from opkiln.frontends.onnx.operators.ranks import require_rank
 from opkiln.frontends.onnx.operators.slicing import slice_
 from opkiln.frontends.onnx.registry import operator
@@ -14,22 +14,22 @@ from opkiln.graph import Dim, Value
 
 @operator("Affine")
 def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return widely(lambda x: alpha * x + beta, x)
+    return in_wide_type(lambda x: alpha * x + beta, x)
 
 
 @operator("Scale")
 def scale(x: Value, *, scale: float = 1.0) -> Value:
-    return widely(lambda x: scale * x, x)
+    return in_wide_type(lambda x: scale * x, x)
 
 
 @operator("ScaledTanh")
 def scaled_tanh(x: Value, *, alpha: float, beta: float) -> Value:
-    return widely(lambda x: alpha * ops.tanh(beta * x), x)
+    return in_wide_type(lambda x: alpha * ops.tanh(beta * x), x)
 
 
 @operator("ParametricSoftplus")
 def parametric_softplus(x: Value, *, alpha: float, beta: float) -> Value:
-    return widely(lambda x: alpha * softplus(beta * x), x)
+    return in_wide_type(lambda x: alpha * softplus(beta * x), x)
 
 
 @operator("DynamicSlice")

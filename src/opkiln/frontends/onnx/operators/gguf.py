@@ -23,7 +23,7 @@ _NONLINEAR_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53
 _DOUBLED_FLOAT4 = [sign * level for sign in (1, -1) for level in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
-class Fields:
+class BlockReader:
     """Reads the fields of all blocks at once, in the order in which they are stored."""
 
     def __init__(self, blocks: Value) -> None:
@@ -46,7 +46,8 @@ class Fields:
         runs = count * bits // 8 // run
         stored = ops.relabel(self.raw(runs * run), (self._blocks.shape[0], runs, 1, run))
         shifts = ops.constant(np.arange(0, 8, bits)[:, None], dtypes.uint8)
-        return _real(ops.flatten(ops.elementwise("shift_right", stored, shifts) & (1 << bits) - 1, 1))
+        mask = (1 << bits) - 1
+        return _real(ops.flatten(ops.elementwise("shift_right", stored, shifts) & mask, 1))
 
     def trits(self, count: int, run: int) -> Value:
         """As `codes`, where a byte is a fraction whose ternary digits are the codes."""
@@ -70,44 +71,44 @@ def _scaled(codes: Value, scales: Value, offsets: Value | None = None) -> Value:
     return ops.flatten(values if offsets is None else values - ops.unsqueeze(offsets, -1), 1)
 
 
-class Format(NamedTuple):
+class BlockFormat(NamedTuple):
     elements: int
     size: int
-    decode: Callable[[Fields], Value]
+    decode: Callable[[BlockReader], Value]
 
 
-def _five_bit_codes(read: Fields) -> Value:
+def _five_bit_codes(read: BlockReader) -> Value:
     return 16 * read.codes(32, 1, 1) + read.codes(32, 4, 16)
 
 
-def _q4_1(read: Fields) -> Value:
+def _q4_1(read: BlockReader) -> Value:
     scale, low = read.number(), read.number()
     return scale * read.codes(32, 4, 16) + low
 
 
-def _q5_1(read: Fields) -> Value:
+def _q5_1(read: BlockReader) -> Value:
     scale, low = read.number(), read.number()
     return scale * _five_bit_codes(read) + low
 
 
-def _q8_1(read: Fields) -> Value:
+def _q8_1(read: BlockReader) -> Value:
     scale, _total = read.number(), read.number()
     return scale * read.signed(32)
 
 
-def _q2_k(read: Fields) -> Value:
+def _q2_k(read: BlockReader) -> Value:
     scales, offsets = ops.split(read.codes(32, 4, 16), 1, 2)
     codes = read.codes(256, 2, 32)
     return _scaled(codes, read.number() * scales, read.number() * offsets)
 
 
-def _q3_k(read: Fields) -> Value:
+def _q3_k(read: BlockReader) -> Value:
     codes = 4 * read.codes(256, 1, 32) + read.codes(256, 2, 32) - 4
     scales = read.codes(16, 4, 8) + 16 * read.codes(16, 2, 4) - 32
     return _scaled(codes, read.number() * scales)
 
 
-def _six_bit_scales(read: Fields) -> list[Value]:
+def _six_bit_scales(read: BlockReader) -> list[Value]:
     """Eight scales and eight offsets. The last four of each keep their top bits above the first four."""
     units = read.number(), read.number()
     firsts = read.raw(4), read.raw(4)
@@ -118,64 +119,66 @@ def _six_bit_scales(read: Fields) -> list[Value]:
     ]
 
 
-def _q4_k(read: Fields) -> Value:
+def _q4_k(read: BlockReader) -> Value:
     scales, offsets = _six_bit_scales(read)
     return _scaled(read.codes(256, 4, 32), scales, offsets)
 
 
-def _q5_k(read: Fields) -> Value:
+def _q5_k(read: BlockReader) -> Value:
     scales, offsets = _six_bit_scales(read)
     return _scaled(16 * read.codes(256, 1, 32) + read.codes(256, 4, 32), scales, offsets)
 
 
-def _q6_k(read: Fields) -> Value:
+def _q6_k(read: BlockReader) -> Value:
     codes = read.codes(256, 4, 64) + 16 * read.codes(256, 2, 32) - 32
     return _scaled(codes, read.signed(16) * read.number())
 
 
-def _iq4_xs(read: Fields) -> Value:
+def _iq4_xs(read: BlockReader) -> Value:
     scales = read.number() * (16 * read.codes(8, 2, 1) + read.codes(8, 4, 1) - 32)
     return _scaled(_look_up(_NONLINEAR_LEVELS, read.codes(256, 4, 16)), scales)
 
 
-def _tq1_0(read: Fields) -> Value:
+def _tq1_0(read: BlockReader) -> Value:
     return (ops.concat([read.trits(160, 32), read.trits(80, 16), read.trits(16, 4)], 1) - 1) * read.number()
 
 
-def _mxfp4(read: Fields) -> Value:
+def _mxfp4(read: BlockReader) -> Value:
     halved_scale = _look_up(np.ldexp(0.5, np.arange(256) - 127), read.raw(1))
     return halved_scale * _look_up(_DOUBLED_FLOAT4, read.codes(32, 4, 16))
 
 
-def _nvfp4(read: Fields) -> Value:
+def _nvfp4(read: BlockReader) -> Value:
     magnitudes = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    halved_scales = _look_up(np.r_[magnitudes, 0, magnitudes, 480] / 2, read.raw(4))
+    # A scale's sign bit is ignored. The two codes that would be NaN stand for 0 and 480.
+    scale_table = np.concatenate([magnitudes, [0], magnitudes, [480]])
+    halved_scales = _look_up(scale_table / 2, read.raw(4))
     return _scaled(_look_up(_DOUBLED_FLOAT4, read.codes(64, 4, 8)), halved_scales)
 
 
 FORMATS = {
-    "gguf:q1_0": Format(128, 18, lambda read: read.number() * (2 * read.codes(128, 1, 1) - 1)),
-    "gguf:q2_0": Format(64, 18, lambda read: read.number() * (read.codes(64, 2, 1) - 1)),
-    "gguf:q4_0": Format(32, 18, lambda read: read.number() * (read.codes(32, 4, 16) - 8)),
-    "gguf:q4_1": Format(32, 20, _q4_1),
-    "gguf:q5_0": Format(32, 22, lambda read: read.number() * (_five_bit_codes(read) - 16)),
-    "gguf:q5_1": Format(32, 24, _q5_1),
-    "gguf:q8_0": Format(32, 34, lambda read: read.number() * read.signed(32)),
-    "gguf:q8_1": Format(32, 36, _q8_1),
-    "gguf:q2_k": Format(256, 84, _q2_k),
-    "gguf:q3_k": Format(256, 110, _q3_k),
-    "gguf:q4_k": Format(256, 144, _q4_k),
-    "gguf:q5_k": Format(256, 176, _q5_k),
-    "gguf:q6_k": Format(256, 210, _q6_k),
-    "gguf:q8_k": Format(256, 292, lambda read: read.number(dtypes.float32) * read.signed(256)),
-    "gguf:iq4_nl": Format(
+    "gguf:q1_0": BlockFormat(128, 18, lambda read: read.number() * (2 * read.codes(128, 1, 1) - 1)),
+    "gguf:q2_0": BlockFormat(64, 18, lambda read: read.number() * (read.codes(64, 2, 1) - 1)),
+    "gguf:q4_0": BlockFormat(32, 18, lambda read: read.number() * (read.codes(32, 4, 16) - 8)),
+    "gguf:q4_1": BlockFormat(32, 20, _q4_1),
+    "gguf:q5_0": BlockFormat(32, 22, lambda read: read.number() * (_five_bit_codes(read) - 16)),
+    "gguf:q5_1": BlockFormat(32, 24, _q5_1),
+    "gguf:q8_0": BlockFormat(32, 34, lambda read: read.number() * read.signed(32)),
+    "gguf:q8_1": BlockFormat(32, 36, _q8_1),
+    "gguf:q2_k": BlockFormat(256, 84, _q2_k),
+    "gguf:q3_k": BlockFormat(256, 110, _q3_k),
+    "gguf:q4_k": BlockFormat(256, 144, _q4_k),
+    "gguf:q5_k": BlockFormat(256, 176, _q5_k),
+    "gguf:q6_k": BlockFormat(256, 210, _q6_k),
+    "gguf:q8_k": BlockFormat(256, 292, lambda read: read.number(dtypes.float32) * read.signed(256)),
+    "gguf:iq4_nl": BlockFormat(
         32, 18, lambda read: read.number() * _look_up(_NONLINEAR_LEVELS, read.codes(32, 4, 16))
     ),
-    "gguf:iq4_xs": Format(256, 136, _iq4_xs),
-    "gguf:tq1_0": Format(256, 54, _tq1_0),
-    "gguf:tq2_0": Format(256, 66, lambda read: (read.codes(256, 2, 32) - 1) * read.number()),
-    "gguf:mxfp4": Format(32, 17, _mxfp4),
-    "gguf:nvfp4": Format(64, 36, _nvfp4),
+    "gguf:iq4_xs": BlockFormat(256, 136, _iq4_xs),
+    "gguf:tq1_0": BlockFormat(256, 54, _tq1_0),
+    "gguf:tq2_0": BlockFormat(256, 66, lambda read: (read.codes(256, 2, 32) - 1) * read.number()),
+    "gguf:mxfp4": BlockFormat(32, 17, _mxfp4),
+    "gguf:nvfp4": BlockFormat(64, 36, _nvfp4),
 }
 """All but the iq1, iq2 and iq3 formats, which need large codebooks."""
 
@@ -191,5 +194,5 @@ def dequantize_packed(x: Value, *, format: str, shape: list[int], output_dtype: 
         raise ModelError(f"the packed data must be uint8, not {dtypes.name(x.dtype)}")
     count = math.prod(shape) // elements
     require_shape(x, (count * size,), "the packed data")
-    values = decode(Fields(ops.relabel(x, (count, size))))
+    values = decode(BlockReader(ops.relabel(x, (count, size))))
     return ops.cast(ops.relabel(values, tuple(shape)), element_type(output_dtype))

@@ -10,8 +10,8 @@ from opkiln.graph import Value, current, dims, dtypes
 from opkiln.ops.checks import misfit, normalize_axis, require_same_type, require_shape
 from opkiln.ops.indexing import as_indices
 
-Place = Callable[[Value, Value, str], Value]
-"""(data, updates, how to combine them) -> a scatter's result, for indices that it knows."""
+Scatter = Callable[[Value, Value, str], Value]
+"""A scatter with its indices filled in: (data, updates, how to combine them) -> the result."""
 
 
 @operator("Gather")
@@ -44,7 +44,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     return _scatter(lambda x, new, how: ops.scatter_nd(x, indices, new, how), x, updates, reduction)
 
 
-def _scatter(place: Place, x: Value, updates: Value, reduction: str) -> Value:
+def _scatter(place: Scatter, x: Value, updates: Value, reduction: str) -> Value:
     require_same_type(x, updates)
     if reduction == "none":
         return place(x, updates, "replace")
@@ -53,11 +53,14 @@ def _scatter(place: Place, x: Value, updates: Value, reduction: str) -> Value:
     return ops.cast(place(ops.widen(x), ops.widen(updates), reduction), x.dtype)
 
 
-def _scatter_mean(place: Place, x: Value, updates: Value) -> Value:
+def _scatter_mean(place: Scatter, x: Value, updates: Value) -> Value:
     """The mean of each element and its updates. Integers round down."""
     if not dtypes.is_number(x.dtype):
         raise ModelError(f"cannot average {dtypes.name(x.dtype)} values")
-    wide = dtypes.float64 if dtypes.is_float(x.dtype) else x.dtype if x.dtype.itemsize == 8 else dtypes.int64
+    if dtypes.is_float(x.dtype):
+        wide = dtypes.float64
+    else:
+        wide = dtypes.uint64 if x.dtype == dtypes.uint64 else dtypes.int64
     total = place(ops.cast(x, wide), ops.cast(updates, wide), "add")
     count = place(ops.full(x.shape, 1, wide), ops.full(updates.shape, 1, wide), "add")
     if dtypes.is_integer(wide):

@@ -27,14 +27,16 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    """A of any rank came with opset 29; for a matrix, all versions agree."""
+    """Since opset 29, the input A may have any rank. Where it is a matrix, all versions agree."""
     if a.rank < 1 or b.rank != 2:
         raise ModelError(f"expected rows and a matrix, not ranks {a.rank} and {b.rank}")
-    require_same_type(a, b, *([] if c is None else [c]))
+    require_same_type(*[x for x in (a, b, c) if x is not None])
     left, right = ops.widen(a), ops.widen(b)
-    product = ops.matmul(
-        _flipped(left) if transA and a.rank > 1 else left, _flipped(right) if transB else right
-    )
+    if transA and a.rank > 1:
+        left = _transposed(left)
+    if transB:
+        right = _transposed(right)
+    product = ops.matmul(left, right)
     if dtypes.is_integer(a.dtype) and (alpha % 1 or beta % 1):
         product = ops.cast(product, dtypes.float64)  # whole factors keep integers exact
     product = _scaled(product, alpha)
@@ -49,7 +51,7 @@ def gemm_1(a: Value, b: Value, c: Value | None = None, *, broadcast: int = 0, **
     return gemm(ops.flatten(a, 1) if a.rank > 2 else a, b, c, **attributes)
 
 
-def _flipped(matrices: Value) -> Value:
+def _transposed(matrices: Value) -> Value:
     return ops.move_axis(matrices, -1, -2)
 
 
@@ -66,11 +68,11 @@ def grouped_matmul(
     if (x.rank, weights.rank, indices.rank) != (2, 3, 2):
         raise ModelError(f"expected ranks 2, 3 and 2, not {x.rank}, {weights.rank} and {indices.rank}")
     require_equal(indices.shape[0], x.shape[0], "the rows of group_indices")
-    weights = _flipped(weights) if transB else weights
+    weights = _transposed(weights) if transB else weights
     groups, _, width = weights.shape
     indices = as_indices(indices)
     indices = ops.require(indices, (indices >= 0) & (indices < groups), "the group {} is out of range")
-    # Few rows copy the matrices that they choose; many rows meet every matrix, and choose among the results.
+    # With few rows, gather the matrices that they choose. With many, multiply by all and gather the results.
     if current().guards.less(indices.size, groups):
         chosen = ops.widen(ops.take(weights, indices))
         product = ops.squeeze(ops.matmul(ops.unsqueeze(ops.widen(x), 1, 2), chosen), 2)

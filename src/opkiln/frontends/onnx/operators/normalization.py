@@ -72,7 +72,9 @@ def layer_normalization(
     axis, wide = normalize_axis(axis, x.rank), _working_copy(x, stash_type)
     y = ops.cast(_rescale(_normalize_from(wide, axis, epsilon), scale, bias), x.dtype)
     mean, variance = _moments(wide, range(axis, x.rank))
-    return [y, *(ops.cast(z, _stash_dtype(stash_type)) for z in (mean, 1 / ops.sqrt(variance + epsilon)))]
+    inverse_deviation = 1 / ops.sqrt(variance + epsilon)
+    stash = _stash_dtype(stash_type)
+    return [y, ops.cast(mean, stash), ops.cast(inverse_deviation, stash)]
 
 
 @operator("RMSNormalization")
@@ -131,12 +133,14 @@ def batch_normalization_7(
 ) -> list[Value]:
     """Asking for statistics means training. Without `spatial`, every cell is a channel of its own."""
     parameters = [scale, bias, mean, variance]
+    if not spatial:
+        parameters = [ops.flatten(parameter) for parameter in parameters]
     y, *statistics = batch_normalization(
         x if spatial else ops.flatten(x, 1),
-        *(parameters if spatial else map(ops.flatten, parameters)),
+        *parameters,
         epsilon=epsilon,
         momentum=momentum,
-        training_mode=any(map(node.wants, range(1, node.output_count))),
+        training_mode=node.wants_extra_outputs,
     )
     return [ops.relabel(y, x.shape), *(ops.relabel(statistic, mean.shape) for statistic in statistics)]
 
@@ -158,7 +162,8 @@ def batch_normalization_1(
 
     Before opset 7, parameters may be one for each channel even without `spatial`.
     """
-    spatial = spatial or (scale.rank == 1 < x.rank and current().guards.equal(scale.size, x.shape[1]))
+    if not spatial and scale.rank == 1 and x.rank > 1:
+        spatial = current().guards.equal(scale.size, x.shape[1])
     return batch_normalization_7(x, scale, bias, mean, variance, spatial=spatial, node=node, **attributes)
 
 
@@ -233,7 +238,8 @@ def local_response_normalization(
         raise ModelError(f"size must be positive, not {size}")
     wide = ops.move_axis(_working_copy(x), 1, -1)
     # No window reaches further than the channels go, whatever its size.
-    before, after = (min(reach, current().guards.fix(x.shape[1])) for reach in ((size - 1) // 2, size // 2))
+    channels = current().guards.fix(x.shape[1])
+    before, after = min((size - 1) // 2, channels), min(size // 2, channels)
     untouched = [0] * (x.rank - 1)
     squares = ops.pad(wide * wide, [*untouched, before], [*untouched, after])
     first, *others = (ops.narrow(squares, -1, start, x.shape[1]) for start in range(before + 1 + after))

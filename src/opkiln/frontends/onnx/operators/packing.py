@@ -27,7 +27,7 @@ def join_digits(digits: Value, radix: int, count: int, dtype: DType) -> Value:
     """The inverse of `_split_digits`. Missing digits at the end are 0."""
     *outer, length = digits.shape
     numbers = dims.ceildiv(length, count)
-    padded = ops.pad(digits, [0] * digits.rank, [*[0] * len(outer), numbers * count - length])
+    padded = ops.pad(digits, [0] * digits.rank, [0] * len(outer) + [numbers * count - length])
     rows = ops.cast(ops.relabel(padded, (*outer, numbers, count)), dtype)
     return ops.reduce("add", rows * _powers(radix, count, dtype), [-1])
 

@@ -59,7 +59,7 @@ def average_pool(
     sums = _pool("add", ops.widen(x), kernel_shape, window)
     if not ceil_mode:
         return ops.cast(sums / dims.product(kernel_shape), x.dtype)
-    # The stated padding counts, but not what the last window overhangs it by.
+    # The stated padding counts towards the divisor. Cells by which the last window overhangs it do not.
     stated = geometry(x, kernel_shape, **attributes)
     after = list(map(dims.minimum, stated["after"], window["after"]))
     padded = map(dims.total, zip(window["before"], x.shape[2:], after, strict=True))

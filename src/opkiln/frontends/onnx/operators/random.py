@@ -76,7 +76,8 @@ def random_uniform_like(
     noise = _noise("uniform", like.shape, seed, node)
     result = ops.rounding_cast(low + (high - low) * noise, _type_or_that_of(dtype, like))
     require_float(result, "a uniform distribution")
-    reaches_end = ops.equal(result, ops.constant(high, result.dtype))  # which is excluded, but rounding can
+    # The range excludes `high`, but rounding can produce it.
+    reaches_end = ops.equal(result, ops.constant(high, result.dtype))
     return ops.where(reaches_end, low, result)
 
 

@@ -19,7 +19,7 @@ _RUNS_BACKWARD["foward"] = [False]  # as the first version of GRU spells its def
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class RecurrentLayer:
     """The attributes that all recurrent operators have."""
 
     hidden_size: int | None = None
@@ -42,14 +42,14 @@ class Layer:
     def directions(self) -> range:
         return range(len(_RUNS_BACKWARD[self.direction]))
 
-    def limit(self, x: Value) -> Value:
+    def clipped(self, x: Value) -> Value:
         return x if self.clip is None else ops.clip(x, -self.clip, self.clip)
 
     def swap_batch(self, x: Value) -> Value:
         """Between this layer's layout and the one with the batch on axis 1, for inputs and states."""
         return ops.move_axis(x, 0, 1) if self.layout else x
 
-    def measure(self, x: Value, w: Value, r: Value, gates: int) -> Dim:
+    def checked_hidden_size(self, x: Value, w: Value, r: Value, gates: int) -> Dim:
         """The hidden size, once the input and the weights are known to fit."""
         require_float(x, "a recurrent layer")
         if (x.rank, r.rank) != (3, 3):
@@ -92,21 +92,16 @@ class Layer:
         if len(names) not in (count * len(self.directions), 2 * count):
             raise ModelError(f"expected {count} activations for each direction, not {len(names)} in all")
         activations = read_activations(names, self.activation_alpha, self.activation_beta)
-        sides = [
-            _scan(
-                step,
-                self.swap_batch(projected[side]),
-                [ops.take(state, side) for state in states],
-                weights[side],
-                activations[side * count : (side + 1) * count],
-                lengths,
-                backward,
-            )
-            for side, backward in enumerate(_RUNS_BACKWARD[self.direction])
-        ]
+        sides = []
+        for side, backward in enumerate(_RUNS_BACKWARD[self.direction]):
+            sequence = self.swap_batch(projected[side])
+            start = [ops.take(state, side) for state in states]
+            functions = activations[side * count : (side + 1) * count]
+            sides.append(_scan(step, sequence, start, weights[side], functions, lengths, backward))
         outputs, *finals = zip(*sides, strict=True)
         y = ops.move_axis(ops.stack(outputs, 1), 2, 0 if self.layout else 2)
-        return [ops.cast(result, x.dtype) for result in (y, *(ops.stack(f, self.layout) for f in finals))]
+        final_states = [ops.stack(final, self.layout) for final in finals]
+        return [ops.cast(result, x.dtype) for result in (y, *final_states)]
 
     def _initial(self, state: Value | None, shape: Shape, x: Value) -> Value:
         state = ops.full(shape, 0, x.dtype) if state is None else self.swap_batch(state)
@@ -131,12 +126,14 @@ def _scan(
         updated = step(ops.take(given[0], time), states, given[1 : 1 + len(weights)], activations)
         if lengths is None:
             return None, updated, updated[:1]
-        # Padding leaves the states alone, so a backward pass starts at each sequence's own end.
+        # Padding leaves the states alone, so going backwards starts at each sequence's own end.
         inside = time < given[-1]
         kept = [ops.where(inside, new, old) for new, old in zip(updated, states, strict=True)]
         return None, kept, [ops.where(inside, updated[0], 0)]
 
-    captured = [projected, *weights, *([] if lengths is None else [lengths])]
+    captured = [projected, *weights]
+    if lengths is not None:
+        captured.append(lengths)
     finals, (outputs,) = ops.loop(body, initial, captured, trips=steps)
     if lengths is not None:
         finals = [ops.where(lengths > 0, state, 0) for state in finals]
@@ -153,7 +150,7 @@ def _both_biases(row: Value) -> Value:
     return of_input + of_state
 
 
-@operator("RNN", rest=[Layer])
+@operator("RNN", rest=[RecurrentLayer])
 def rnn(
     x: Value,
     w: Value,
@@ -163,11 +160,11 @@ def rnn(
     initial_h: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    layer = Layer(**attributes)
-    hidden = layer.measure(x, w, r, gates=1)
+    layer = RecurrentLayer(**attributes)
+    hidden = layer.checked_hidden_size(x, w, r, gates=1)
 
     def step(given: Value, states: list[Value], weights: list[Value], acts: list[Activation]) -> list[Value]:
-        return [acts[0](layer.limit(given + ops.matmul(states[0], weights[0])))]
+        return [acts[0](layer.clipped(given + ops.matmul(states[0], weights[0])))]
 
     projected = [
         ops.matmul(ops.widen(x), _matrix(w, side)) + _both_biases(row)
@@ -177,7 +174,7 @@ def rnn(
     return layer.run(step, ["Tanh"], x, hidden, projected, recurrent, [initial_h], lengths)
 
 
-@operator("GRU", rest=[Layer])
+@operator("GRU", rest=[RecurrentLayer])
 def gru(
     x: Value,
     w: Value,
@@ -189,20 +186,21 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    layer = Layer(**attributes)
-    hidden = layer.measure(x, w, r, gates=3)
+    layer = RecurrentLayer(**attributes)
+    hidden = layer.checked_hidden_size(x, w, r, gates=3)
     parts = [2 * hidden, hidden]  # the two gates, and the candidate state
 
     def step(given: Value, states: list[Value], weights: list[Value], acts: list[Activation]) -> list[Value]:
-        (h,), (gate, squash) = states, acts
+        (h,) = states
+        gate, candidate_activation = acts
         r_gates, r_candidate, bias_gates, bias_candidate = weights
         x_gates, x_candidate = ops.split(given, 1, parts)
-        update, reset = ops.split(gate(layer.limit(ops.matmul(h, r_gates) + bias_gates + x_gates)), 1, 2)
+        update, reset = ops.split(gate(layer.clipped(ops.matmul(h, r_gates) + bias_gates + x_gates)), 1, 2)
         if linear_before_reset:
             recalled = reset * (ops.matmul(h, r_candidate) + bias_candidate)
         else:
             recalled = ops.matmul(reset * h, r_candidate) + bias_candidate
-        return [(1 - update) * squash(layer.limit(x_candidate + recalled)) + update * h]
+        return [(1 - update) * candidate_activation(layer.clipped(x_candidate + recalled)) + update * h]
 
     projected, recurrent = [], []
     for side, row in enumerate(layer.rows(bias, 6 * hidden, x, "B")):
@@ -212,7 +210,7 @@ def gru(
     return layer.run(step, ["Sigmoid", "Tanh"], x, hidden, projected, recurrent, [initial_h], lengths)
 
 
-@operator("LSTM", rest=[Layer])
+@operator("LSTM", rest=[RecurrentLayer])
 def lstm(
     x: Value,
     w: Value,
@@ -226,15 +224,15 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    layer = Layer(**attributes)
-    hidden = layer.measure(x, w, r, gates=4)
+    layer = RecurrentLayer(**attributes)
+    hidden = layer.checked_hidden_size(x, w, r, gates=4)
     matrices = [([_matrix(w, side)], [_matrix(r, side)]) for side in layer.directions]
     initial = [initial_h, initial_c]
     return run_lstm(layer, ops.matmul, x, hidden, matrices, bias, lengths, initial, peepholes, input_forget)
 
 
 def run_lstm(
-    layer: Layer,
+    layer: RecurrentLayer,
     multiply: Callable[..., Value],
     x: Value,
     hidden: Dim,
@@ -248,25 +246,28 @@ def run_lstm(
     """`matrices` holds each direction's W and R, as the further arguments of `multiply(rows, ...)`."""
 
     def step(given: Value, states: list[Value], weights: list[Value], acts: list[Activation]) -> list[Value]:
-        (h, cell), (gate, squash_input, squash_output) = states, acts
+        h, cell = states
+        gate_activation, candidate_activation, output_activation = acts
         peephole, *matrix = weights
         sums = ops.split(multiply(h, *matrix) + given, 1, 4)
 
-        def opening(index: int, seen: Value) -> Value:
+        def gate(index: int, cell_state: Value) -> Value:
             """Gates and peepholes both lie in the order input, output, forget."""
             total = sums[index]
             if peepholes is not None:
-                total += ops.split(peephole, 0, 3)[index] * seen
-            return gate(layer.limit(total))
+                total += ops.split(peephole, 0, 3)[index] * cell_state
+            return gate_activation(layer.clipped(total))
 
-        admit = opening(0, cell)
-        keep = 1 - admit if input_forget else opening(2, cell)
-        cell = keep * cell + admit * squash_input(layer.limit(sums[3]))
-        return [opening(1, cell) * squash_output(cell), cell]
+        input_gate = gate(0, cell)
+        forget_gate = 1 - input_gate if input_forget else gate(2, cell)
+        cell = forget_gate * cell + input_gate * candidate_activation(layer.clipped(sums[3]))
+        output_gate = gate(1, cell)
+        return [output_gate * output_activation(cell), cell]
 
-    biases, peeps = layer.rows(bias, 8 * hidden, x, "B"), layer.rows(peepholes, 3 * hidden, x, "P")
+    biases = layer.rows(bias, 8 * hidden, x, "B")
+    peephole_rows = layer.rows(peepholes, 3 * hidden, x, "P")
     projected = [
         multiply(ops.widen(x), *w) + _both_biases(row) for (w, _), row in zip(matrices, biases, strict=True)
     ]
-    recurrent = [[row, *r] for (_, r), row in zip(matrices, peeps, strict=True)]
+    recurrent = [[row, *r] for (_, r), row in zip(matrices, peephole_rows, strict=True)]
     return layer.run(step, ["Sigmoid", "Tanh", "Tanh"], x, hidden, projected, recurrent, initial, lengths)

@@ -44,9 +44,10 @@ def _sized_to(x: Value, axes: Sequence[int], wanted: Sequence[Dim], policy: str)
     require_extents(tuple(wanted), "sizes")
     guards = current().guards
     sizes = dict(zip(axes, wanted, strict=True))
-    for axis in {0, 1} & sizes.keys() if x.rank > 3 else ():
-        # Batch and channels nearly always stay, and then cost nothing.
-        guards.equal(sizes[axis], x.shape[axis])
+    if x.rank > 3:
+        # The batch and the channels nearly always keep their sizes. Guarding that lets the plan skip them.
+        for axis in sizes.keys() & {0, 1}:
+            guards.equal(sizes[axis], x.shape[axis])
     scales = {axis: Scale(size, x.shape[axis]) for axis, size in sizes.items()}
     if policy == "stretch":
         return sizes, scales
@@ -77,7 +78,7 @@ def _crop_and_resize(x: Value, roi: Value, target: Target, method: Nearest | Fil
         if (is_whole or (axis < 2 and x.rank > 3)) and size == x.shape[axis]:
             continue
         # The ends of the new axis lie on the ends of the region, and a lone cell in its middle.
-        lone = 1 - dims.clamp(size - 1, 0, 1)
+        lone = 1 - dims.clamp(size - 1, 0, 1)  # 1 if the axis has a single cell, and otherwise 0
         steps = ops.cast(ops.iota(size) + lone, dtypes.float64)
         positions[axis] = start * last + steps * (end - start) * last / (size - 1 + 2 * lone)
         outside |= ops.along((positions[axis] < 0) | (positions[axis] > last), axis, x.rank)
@@ -128,7 +129,8 @@ def resize(
         raise ModelError(f"unknown mode {mode!r}")
 
     if coordinate_transformation_mode != "tf_crop_and_resize":
-        return resampling.resize(x, target[0], method, coordinate_transformation_mode, target[1])
+        new_sizes, ratios = target
+        return resampling.resize(x, new_sizes, method, coordinate_transformation_mode, ratios)
     if roi is None:
         raise ModelError("tf_crop_and_resize needs the input roi")
     return _crop_and_resize(x, roi, target, method, extrapolation_value)

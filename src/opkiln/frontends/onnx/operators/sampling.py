@@ -98,7 +98,8 @@ def deform_conv(
 ) -> Value:
     """Each window is sampled into a row of channels, which a pointwise convolution then mixes."""
     check_kernel(x, w, kernel_shape)
-    (batch, channels, *space), size = x.shape, w.shape[2:]
+    batch, channels, *space = x.shape
+    size = w.shape[2:]
     if offset_group < 1:
         raise ModelError(f"there must be at least one offset group, not {offset_group}")
     require_equal(channels % offset_group, 0, f"channels left over from {offset_group} offset groups")

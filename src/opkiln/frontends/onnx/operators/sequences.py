@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from opkiln import ops
 from opkiln.errors import ModelError
-from opkiln.frontends.onnx.operators.control import Subgraph
+from opkiln.frontends.onnx.operators.control import SubgraphFunction
 from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
 from opkiln.frontends.onnx.syntax import OnnxGraph
@@ -195,17 +195,19 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Va
 @operator("SequenceMap")
 def sequence_map(first: Value, *others: Value, body: OnnxGraph, node: NodeContext) -> list[Value]:
     """The body gets one element of each sequence, and every other input whole."""
-    run, inputs = Subgraph(body, node), [first, *others]
+    run, inputs = SubgraphFunction(body, node), [first, *others]
     length = ops.dim_of(sequence_length(first), signed=False)
     for other in others:
         if other.dtype == dtypes.opaque:
             require_equal(ops.dim_of(sequence_length(other)), length, "the length of the sequences")
 
-    def one_pass(
+    def iteration(
         number: Value, made: list[Value], given: list[Value]
     ) -> tuple[None, list[Value], list[Value]]:
-        arguments = [sequence_at(x, number) if x.dtype == dtypes.opaque else x for x in given[: len(inputs)]]
-        return None, list(map(sequence_insert, made, run(given[len(inputs) :], arguments))), []
+        operands, captured = given[: len(inputs)], given[len(inputs) :]
+        arguments = [sequence_at(x, number) if x.dtype == dtypes.opaque else x for x in operands]
+        results = run(captured, arguments)
+        return None, [sequence_insert(items, x) for items, x in zip(made, results, strict=True)], []
 
     empty = [sequence_construct() for _ in body.outputs]
-    return ops.loop(one_pass, empty, [*inputs, *run.captured], length, empty_results=[])[0]
+    return ops.loop(iteration, empty, [*inputs, *run.captured], length, empty_results=[])[0]

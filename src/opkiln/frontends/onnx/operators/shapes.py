@@ -50,7 +50,9 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @operator("Squeeze")
 def squeeze_1(x: Value, *, axes: list[int] | None = None) -> Value:
-    return ops.squeeze(x, *(axes or (i for i, dim in enumerate(x.shape) if current().guards.equal(dim, 1))))
+    if not axes:
+        axes = [axis for axis, dim in enumerate(x.shape) if current().guards.equal(dim, 1)]
+    return ops.squeeze(x, *axes)
 
 
 @operator("Squeeze", since=13)

@@ -131,7 +131,8 @@ def center_crop_pad(x: Value, shape: Value, *, axes: list[int] | None = None) ->
         raise ModelError(f"{len(sizes)} sizes for {len(along)} axes")
     wanted = list(x.shape)
     for axis, size in zip(along, sizes, strict=True):
-        wanted[axis], kept = size, dims.minimum(size, x.shape[axis])
+        wanted[axis] = size
+        kept = dims.minimum(size, x.shape[axis])
         x = ops.narrow(x, axis, (x.shape[axis] - kept) // 2, kept)
     missing = [size - kept for size, kept in zip(wanted, x.shape, strict=True)]
     padded = ops.pad(x, [gap // 2 for gap in missing], [gap - gap // 2 for gap in missing], zero(x.dtype))

@@ -42,13 +42,8 @@ def linear_attention(
         raise ModelError(f"the inputs decay and beta do not fit the update_rule {update_rule!r}")
     if v_num_heads and q_num_heads != kv_num_heads:
         raise ModelError("v_num_heads needs q_num_heads to equal kv_num_heads")
-    for name, x in {
-        "the query": query,
-        "the key": key,
-        "the value": value,
-        "decay": decay,
-        "beta": beta,
-    }.items():
+    operands = {"the query": query, "the key": key, "the value": value, "decay": decay, "beta": beta}
+    for name, x in operands.items():
         if x is not None:
             require_rank(x, 3, name)
     batch, length, _ = query.shape
@@ -78,14 +73,16 @@ def linear_attention(
 
     def body(time: Value, carried: list[Value], given: list[Value]) -> tuple[None, list[Value], list[Value]]:
         token = {name: ops.take(x, time) for name, x in zip(tokens, given, strict=True)}
-        (state,), update = carried, token["value"]
+        (state,) = carried
+        update = token["value"]
         if "retention" in token:
             state *= ops.move_axis(token["retention"], 3, 2)
         if "rate" in token:
             update = token["rate"] * (update - ops.matmul(token["key"], state))
         state += ops.move_axis(token["key"], 3, 2) * update
         output = core.per_head_product(token["query"], state)
-        return None, [state], [output, state] if node.wants(2) else [output]
+        results = [output, state] if node.wants(2) else [output]
+        return None, [state], results
 
     start = ops.cast(ops.relabel(initial, shape), dtypes.arithmetic_type(query.dtype))
     (final,), (outputs, *states) = ops.loop(body, [start], list(tokens.values()), trips=length)

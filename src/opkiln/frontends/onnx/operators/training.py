@@ -26,7 +26,7 @@ def gradient(
     if unknown := set(names) - node.graph.names - node.given.keys():
         raise ModelError(f"the graph has no tensor {min(unknown)!r}")
     wrt = {name: autodiff.distinct(values[name]) for index, name in enumerate(xs) if node.wants(index)}
-    # Without this node, so that a `y` which depends on it is an error and not an endless descent.
+    # This node is left out, so that a `y` which depends on it is an error instead of endless recursion.
     nodes = [
         replace(other, outputs=["" if name in values else name for name in other.outputs])
         for other in node.graph.nodes
@@ -37,7 +37,8 @@ def gradient(
         require_float(x, f"a gradient that involves {name!r}")
     autodiff.require_paths(result, wrt)
     grads = autodiff.gradients([(result, ops.full(result.shape, 1, result.dtype))], list(wrt.values()))
-    return list(map(dict(zip(wrt, grads, strict=True)).get, xs))
+    grads_by_name = dict(zip(wrt, grads, strict=True))
+    return [grads_by_name.get(name) for name in xs]
 
 
 @training("Momentum")
@@ -50,7 +51,8 @@ def momentum(
 
     def update(rate: Value, x: Value, grad: Value, velocity: Value) -> list[Value]:
         velocity = velocity * alpha + ops.where(started, grad * beta, grad)
-        return [x - rate * (grad + velocity * alpha if mode == "nesterov" else velocity), velocity]
+        direction = grad + velocity * alpha if mode == "nesterov" else velocity
+        return [x - rate * direction, velocity]
 
     return _update_each(update, rate, tensors, 3, norm_coefficient)
 
@@ -121,6 +123,6 @@ def moving_average(old: Value, sample: Value, decay: float) -> Value:
 
 
 def bias_correction(decay: float, step: Value, dtype: dtypes.DType) -> Value:
-    """`1 - decay ** step`, or 1 before the first step. In float64, as the difference cancels."""
+    """`1 - decay ** step`, or 1 before the first step. In float64, as the two are nearly equal."""
     step = scalar(step, dtypes.float64, "the step")
     return ops.cast(ops.where(step > 0, 1 - ops.pow(ops.constant(decay, step.dtype), step), 1), dtype)

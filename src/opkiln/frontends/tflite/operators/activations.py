@@ -10,20 +10,20 @@ from opkiln.errors import ModelError
 from opkiln.frontends.mobile.tensors import RELU, RELU1, RELU6, Bounds, Tensor
 from opkiln.frontends.tflite.operators.spectral import complex_cast
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Value, dtypes
 
 
 def _on_real_values(name: str, function: Callable[[Value], Value]) -> None:
     @operator(name)
-    def lower(x: Tensor, *, node: Node) -> Tensor:
-        return node.result.encode(function(x.real))
+    def lower(x: Tensor, *, context: OperationContext) -> Tensor:
+        return context.result.encode(function(x.real))
 
 
 def _clamp(name: str, bounds: Bounds) -> None:
     @operator(name)
-    def lower(x: Tensor, *, node: Node) -> Tensor:
-        return x.recoded(node.result, bounds)
+    def lower(x: Tensor, *, context: OperationContext) -> Tensor:
+        return x.recoded(context.result, bounds)
 
 
 _PRIMITIVES = ("abs", "ceil", "cos", "exp", "floor", "log", "neg", "round", "sin", "sqrt", "tanh")
@@ -46,23 +46,23 @@ for _name, _bounds in {"RELU": RELU, "RELU6": RELU6, "RELU_N1_TO_1": RELU1, "REL
 
 
 @operator("LEAKY_RELU")
-def leaky_relu(x: Tensor, *, node: Node, alpha: float = 0) -> Tensor:
-    return node.result.encode(ops.where(x.real < 0, x.real * alpha, x.real))
+def leaky_relu(x: Tensor, *, context: OperationContext, alpha: float = 0) -> Tensor:
+    return context.result.encode(ops.where(x.real < 0, x.real * alpha, x.real))
 
 
 @operator("GELU")
-def gelu(x: Tensor, *, node: Node, approximate: bool = False) -> Tensor:
-    return node.result.encode(ops.gelu(x.real, approximate))
+def gelu(x: Tensor, *, context: OperationContext, approximate: bool = False) -> Tensor:
+    return context.result.encode(ops.gelu(x.real, approximate))
 
 
 @operator("SOFTMAX")
-def softmax(x: Tensor, *, node: Node, beta: float) -> Tensor:
-    return node.result.encode(ops.softmax(x.real if beta == 1 else x.real * beta))
+def softmax(x: Tensor, *, context: OperationContext, beta: float) -> Tensor:
+    return context.result.encode(ops.softmax(x.real if beta == 1 else x.real * beta))
 
 
 @operator("QUANTIZE", "DEQUANTIZE")
-def recode(x: Tensor, *, node: Node) -> Tensor:
-    return x.recoded(node.result)
+def recode(x: Tensor, *, context: OperationContext) -> Tensor:
+    return x.recoded(context.result)
 
 
 @operator("DENSIFY")
@@ -72,15 +72,15 @@ def densify(x: Value) -> Value:
 
 
 @operator("CAST")
-def cast(x: Value, *, node: Node) -> Value:
-    dtype = node.result.dtype
+def cast(x: Value, *, context: OperationContext) -> Value:
+    dtype = context.result.dtype
     return complex_cast(x, dtype) if "c" in (x.dtype.kind, dtype.kind) else ops.rounding_cast(x, dtype)
 
 
 @operator("BITCAST")
-def bitcast(x: Value, *, node: Node) -> Value:
+def bitcast(x: Value, *, context: OperationContext) -> Value:
     """A wider element becomes a last axis of narrower ones, lowest first, and the other way round."""
-    dtype = node.result.dtype
+    dtype = context.result.dtype
     if not (dtypes.is_number(x.dtype) and dtypes.is_number(dtype)) or dtype.itemsize == x.dtype.itemsize:
         return ops.bitcast(x, dtype)
     source, target = np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")

@@ -1,6 +1,5 @@
 """Functions of two or more tensors, element by element."""
 
-import functools
 from collections.abc import Callable
 
 from opkiln import ops
@@ -9,7 +8,7 @@ from opkiln.frontends.mobile import layers
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.operators.spectral import complex_arithmetic
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Value, dtypes
 
 Binary = Callable[[Value, Value], Value]
@@ -17,18 +16,18 @@ Binary = Callable[[Value, Value], Value]
 
 def _fused(name: str, function: str) -> None:
     @operator(name)
-    def lower(a: Tensor, b: Tensor, *, node: Node) -> Tensor:
+    def lower(a: Tensor, b: Tensor, *, context: OperationContext) -> Tensor:
         if a.stored.dtype.kind == "c":
-            return a.moved(complex_arithmetic(function, a.stored, b.stored))
+            return a.with_stored(complex_arithmetic(function, a.stored, b.stored))
         if function == "mul" and a.stored.dtype == dtypes.bool_:
-            return a.moved(a.stored & b.stored)
-        return layers.arithmetic(function, a, b, node.result, node.bounds)
+            return a.with_stored(a.stored & b.stored)
+        return layers.arithmetic(function, a, b, context.result, context.bounds)
 
 
 def _on_real_values(name: str, function: Binary) -> None:
     @operator(name)
-    def lower(a: Tensor, b: Tensor, *, node: Node) -> Tensor:
-        return node.result.encode(function(a.real, b.real))
+    def lower(a: Tensor, b: Tensor, *, context: OperationContext) -> Tensor:
+        return context.result.encode(function(a.real, b.real))
 
 
 def _on_stored_values(name: str, function: str) -> None:
@@ -87,8 +86,8 @@ for _name, _binary in _REAL.items():
 
 
 @operator("ADD_N")
-def add_n(first: Tensor, *others: Tensor, node: Node) -> Tensor:
-    return node.result.encode(functools.reduce(lambda total, x: total + x.real, others, first.real))
+def add_n(first: Tensor, *others: Tensor, context: OperationContext) -> Tensor:
+    return context.result.encode(sum((x.real for x in others), first.real))
 
 
 @operator("SELECT_V2")
@@ -101,4 +100,6 @@ def select(condition: Value, a: Value, b: Value) -> Value:
     """A vector of conditions chooses whole rows."""
     if condition.rank not in (0, 1, a.rank):
         raise ModelError(f"a condition of rank {condition.rank} does not fit values of rank {a.rank}")
-    return ops.where(ops.along(condition, 0, a.rank) if condition.rank == 1 < a.rank else condition, a, b)
+    if condition.rank == 1 and a.rank > 1:
+        condition = ops.along(condition, 0, a.rank)
+    return ops.where(condition, a, b)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node, Scope, Variables
+from opkiln.frontends.tflite.scope import OperationContext, TfliteScope, Variables
 from opkiln.frontends.tflite.state import name_of, resource_key
 from opkiln.frontends.tflite.syntax import ModelFile
 from opkiln.graph import Value, dtypes
@@ -13,26 +13,31 @@ from opkiln.graph.builder import Lowering
 
 
 def _writes_state(file: ModelFile, *subgraphs: int) -> bool:
-    return any(operation.name == "ASSIGN_VARIABLE" for operation in file.operations(*subgraphs)) or any(
-        tensor.is_variable
-        for number in file.reachable(*subgraphs)
-        for tensor in file.subgraphs[number].tensors
-    )
+    if any(operation.name == "ASSIGN_VARIABLE" for operation in file.operations(*subgraphs)):
+        return True
+    graphs = [file.subgraphs[number] for number in file.reachable(*subgraphs)]
+    return any(tensor.is_variable for graph in graphs for tensor in graph.tensors)
 
 
-def _call(node: Node, subgraph: int, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+def _call(
+    context: OperationContext, subgraph: int, values: Sequence[Value]
+) -> tuple[list[Value], list[Value]]:
     """From the subgraph's inputs followed by the state: its outputs, and the state that it leaves."""
-    count = len(values) - len(node.variables)
-    variables: Variables = dict(zip(node.variables, values[count:], strict=True))
-    outputs = Scope(node.scope.file, subgraph, variables).run(values[:count])
-    return outputs, [variables[key] for key in node.variables]
+    count = len(values) - len(context.variables)
+    variables: Variables = dict(zip(context.variables, values[count:], strict=True))
+    outputs = TfliteScope(context.scope.file, subgraph, variables).run(values[:count])
+    return outputs, [variables[key] for key in context.variables]
 
 
 @operator("IF")
 def if_else(
-    condition: Value, *inputs: Value, node: Node, then_subgraph_index: int, else_subgraph_index: int
+    condition: Value,
+    *inputs: Value,
+    context: OperationContext,
+    then_subgraph_index: int,
+    else_subgraph_index: int,
 ) -> list[Value]:
-    file, count = node.scope.file, len(node.results)
+    file, count = context.scope.file, len(context.results)
     writes = _writes_state(file, then_subgraph_index, else_subgraph_index)
 
     def side(subgraph: int) -> Lowering:
@@ -40,25 +45,28 @@ def if_else(
             raise ModelError(f"subgraph {subgraph} must have {count} outputs")
 
         def lower(values: list[Value]) -> list[Value]:
-            outputs, state = _call(node, subgraph, values)
+            outputs, state = _call(context, subgraph, values)
             return outputs + state if writes else outputs
 
         return lower
 
-    captured = [*inputs, *node.variables.values()]
+    captured = [*inputs, *context.variables.values()]
     results = ops.branch(condition, side(then_subgraph_index), side(else_subgraph_index), captured)
-    node.variables.update(zip(list(node.variables), results[count:], strict=writes))
+    if writes:
+        context.variables.update(zip(list(context.variables), results[count:], strict=True))
     return results[:count]
 
 
 @operator("WHILE")
-def while_loop(*inputs: Value, node: Node, cond_subgraph_index: int, body_subgraph_index: int) -> list[Value]:
-    file, count = node.scope.file, len(inputs)
+def while_loop(
+    *inputs: Value, context: OperationContext, cond_subgraph_index: int, body_subgraph_index: int
+) -> list[Value]:
+    file, count = context.scope.file, len(inputs)
     body = file.subgraphs[body_subgraph_index]
     if not len(body.inputs) == len(body.outputs) == count:
         raise ModelError(f"the body must take and return the loop's {count} values")
-    start = [*inputs, *node.variables.values()]
-    # What the body only hands on, such as weights and resources, stays a constant if it is one.
+    start = [*inputs, *context.variables.values()]
+    # Values that the body returns unchanged, such as weights, are captured. Constants then stay constant.
     changing = [place for place in range(count) if body.inputs[place] != body.outputs[place]]
     if _writes_state(file, cond_subgraph_index, body_subgraph_index):
         changing += range(count, len(start))
@@ -70,56 +78,58 @@ def while_loop(*inputs: Value, node: Node, cond_subgraph_index: int, body_subgra
 
     def test(values: list[Value]) -> tuple[Value, list[Value]]:
         """Whether to go on, and the values to carry on with."""
-        flags, state = _call(node, cond_subgraph_index, values)
+        flags, state = _call(context, cond_subgraph_index, values)
         if len(flags) != 1:
             raise ModelError(f"the condition must have one output, not {len(flags)}")
         values = values[:count] + state
         return flags[0], [values[place] for place in changing]
 
-    def one_pass(
+    def iteration(
         _: Value, carried: list[Value], captured: list[Value]
     ) -> tuple[Value, list[Value], list[Value]]:
-        outputs, state = _call(node, body_subgraph_index, merged(carried, captured))
-        return *test(outputs + state), []
+        outputs, state = _call(context, body_subgraph_index, merged(carried, captured))
+        again, next_carried = test(outputs + state)
+        return again, next_carried, []
 
     go_on, carried = test(start)
     captured = [start[place] for place in fixed]
-    final = merged(ops.loop(one_pass, carried, captured, condition=go_on, empty_results=[])[0], captured)
-    node.variables.update(zip(list(node.variables), final[count:], strict=True))
+    carried, _ = ops.loop(iteration, carried, captured, condition=go_on, empty_results=[])
+    final = merged(carried, captured)
+    context.variables.update(zip(list(context.variables), final[count:], strict=True))
     return final[:count]
 
 
 @operator("STABLEHLO_COMPOSITE")
-def composite(*inputs: Value, node: Node, decomposition_subgraph_index: int) -> list[Value]:
-    return Scope(node.scope.file, decomposition_subgraph_index, node.variables).run(inputs)
+def composite(*inputs: Value, context: OperationContext, decomposition_subgraph_index: int) -> list[Value]:
+    return TfliteScope(context.scope.file, decomposition_subgraph_index, context.variables).run(inputs)
 
 
 @operator("CALL_ONCE")
 def call_once() -> list[Value]:
-    """What its subgraph does is in the model's first state already."""
+    """Its subgraph has run already, in `state.initial_state`."""
     return []
 
 
 @operator("VAR_HANDLE")
-def var_handle(*, node: Node) -> Value:
-    return ops.constant(resource_key(node.operation))
+def var_handle(*, context: OperationContext) -> Value:
+    return ops.constant(resource_key(context.operation))
 
 
-def _variable_behind(handle: Value, node: Node) -> str:
-    if (key := name_of(handle)) not in node.variables:
+def _variable_behind(handle: Value, context: OperationContext) -> str:
+    if (key := name_of(handle)) not in context.variables:
         raise ModelError(f"the resource {key!r} is not a variable")
     return key
 
 
 @operator("READ_VARIABLE")
-def read_variable(handle: Value, *, node: Node) -> Value:
-    value = node.variables[_variable_behind(handle, node)]
+def read_variable(handle: Value, *, context: OperationContext) -> Value:
+    value = context.variables[_variable_behind(handle, context)]
     if value.dtype == dtypes.opaque:
         raise ModelError("the variable is read before anything is assigned to it")
     return value
 
 
 @operator("ASSIGN_VARIABLE")
-def assign_variable(handle: Value, value: Value, *, node: Node) -> list[Value]:
-    node.variables[_variable_behind(handle, node)] = value
+def assign_variable(handle: Value, value: Value, *, context: OperationContext) -> list[Value]:
+    context.variables[_variable_behind(handle, context)] = value
     return []

@@ -7,7 +7,7 @@ from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.checks import MAX_IMPLIED_ELEMENTS
 from opkiln.frontends.tflite.custom_options import FlexOptions
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import TensorType, Value, current, dtypes
 from opkiln.host import detection
 from opkiln.host.boxes import HardRule
@@ -15,8 +15,10 @@ from opkiln.ops.checks import require_equal, require_extents, require_float, req
 
 
 @operator("CUSTOM:TFLite_Detection_PostProcess")
-def detection_post_process(offsets: Tensor, scores: Tensor, anchors: Tensor, *, node: Node) -> list[Value]:
-    options = FlexOptions(node.custom_options)
+def detection_post_process(
+    offsets: Tensor, scores: Tensor, anchors: Tensor, *, context: OperationContext
+) -> list[Value]:
+    options = FlexOptions(context.custom_options)
     classes = options.count("num_classes")
     most = options.count("max_detections")
     per_box = options.count("max_classes_per_detection")

@@ -6,7 +6,7 @@ from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.tflite.custom_options import FlexOptions
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Value, current, dims
 from opkiln.ops.checks import misfit, require_float, spell
 
@@ -14,13 +14,13 @@ _LARGEST_FACTOR = 64
 
 
 @operator("CUSTOM:aeq.hadamard_rotation")
-def hadamard_rotation(x: Value, *, node: Node) -> Value:
+def hadamard_rotation(x: Value, *, context: OperationContext) -> Value:
     """The Walsh-Hadamard transform of each run of `hadamard_size` elements along the last axis.
 
     As in LiteRT, the option `random_binary_vector` has no effect. The quantizer fills it with ones.
     """
     require_float(x, "a Hadamard rotation")
-    size = FlexOptions(node.custom_options).count("hadamard_size")
+    size = FlexOptions(context.custom_options).count("hadamard_size")
     if size.bit_count() != 1:
         raise ModelError(f"option 'hadamard_size' must be a power of 2, not {size}")
     if not x.rank or not current().guards.equal(x.shape[-1] % size, 0):

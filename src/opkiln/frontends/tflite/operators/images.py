@@ -7,7 +7,7 @@ from opkiln.errors import ModelError
 from opkiln.frontends.mobile import spatial
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Dim, Value
 from opkiln.ops.checks import require_equal, require_extents, require_shape
 
@@ -89,5 +89,5 @@ def local_response_norm(x: Tensor, *, radius: int, bias: float, alpha: float, be
 
 
 @operator("L2_NORMALIZATION")
-def l2_normalize(x: Tensor, *, node: Node) -> Tensor:
-    return spatial.l2_normalize(x, node.result).recoded(node.result, node.bounds)
+def l2_normalize(x: Tensor, *, context: OperationContext) -> Tensor:
+    return spatial.l2_normalize(x, context.result).recoded(context.result, context.bounds)

@@ -6,7 +6,7 @@ from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.tflite.operators.shapes import shape_in
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Dim, Value, dims, dtypes
 from opkiln.host import selection
 from opkiln.ops.checks import normalize_axis, require_equal, require_extents, require_shape
@@ -111,7 +111,7 @@ def matrix_set_diag(x: Value, diagonal: Value) -> Value:
     rows, columns = x.shape[normalize_axis(-2, x.rank) :]
     length = dims.minimum(rows, columns)
     require_shape(diagonal, (*x.shape[:-2], length), "the diagonal")
-    by_row = ops.pad(diagonal, [0] * diagonal.rank, [*[0] * (diagonal.rank - 1), rows - length])
+    by_row = ops.pad(diagonal, [0] * diagonal.rank, [0] * (diagonal.rank - 1) + [rows - length])
     return ops.where(ops.equal(_places(rows, 0, 2), _places(columns, 1, 2)), ops.unsqueeze(by_row, -1), x)
 
 
@@ -156,7 +156,7 @@ def where(condition: Value) -> list[Value]:
 
 
 @operator("UNIQUE")
-def unique(x: Value, *, node: Node) -> list[Value]:
+def unique(x: Value, *, context: OperationContext) -> list[Value]:
     require_equal(x.rank, 1, "the rank of the input")
-    index_type = node.results[-1].dtype if node.results else dtypes.int32
+    index_type = context.results[-1].dtype if context.results else dtypes.int32
     return ops.host(selection.unique, x, index_type=index_type)

@@ -5,21 +5,21 @@ from opkiln.errors import ModelError
 from opkiln.frontends.mobile import lookups
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Value, dtypes
 
 PROJECTIONS: dict[int, lookups.Projection] = {1: "buckets", 2: "bits"}
 
 
 @operator("EMBEDDING_LOOKUP")
-def embedding_lookup(indices: Value, table: Tensor, *, node: Node) -> Value:
+def embedding_lookup(indices: Value, table: Tensor, *, context: OperationContext) -> Value:
     """From a quantized table to a float result, only the rows that are asked for are dequantized."""
     if indices.rank != 1 or table.rank < 2:
         raise ModelError(
             f"expected a vector and a table of rank 2 or more, not {indices.rank} and {table.rank}"
         )
     rows = lookups.rows_at(table.stored, indices)
-    if not dtypes.is_float(node.result.dtype):
+    if not dtypes.is_float(context.result.dtype):
         return rows
     if table.encoding.is_quantized:
         if rows.dtype == dtypes.uint8:  # old converters gave symmetric weights this type
@@ -28,7 +28,7 @@ def embedding_lookup(indices: Value, table: Tensor, *, node: Node) -> Value:
         rows = ops.dequantize(
             rows, ops.take(scales, indices) if scales.rank and table.encoding.axis == 0 else scales
         )
-    return ops.cast(rows, node.result.dtype)
+    return ops.cast(rows, context.result.dtype)
 
 
 @operator("HASHTABLE_LOOKUP")

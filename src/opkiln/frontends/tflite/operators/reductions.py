@@ -3,15 +3,15 @@
 from opkiln import ops
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Value, dtypes
 from opkiln.ops.checks import normalize_axis
 
 
 def _on_real_values(name: str, function: str) -> None:
     @operator(name)
-    def lower(x: Tensor, axes: Value, *, node: Node, keep_dims: bool = False) -> Tensor:
-        return node.result.encode(ops.reduce(function, x.real, ops.ints_of(axes), keep_dims))
+    def lower(x: Tensor, axes: Value, *, context: OperationContext, keep_dims: bool = False) -> Tensor:
+        return context.result.encode(ops.reduce(function, x.real, ops.ints_of(axes), keep_dims))
 
 
 def _on_stored_values(name: str, function: str) -> None:
@@ -22,8 +22,8 @@ def _on_stored_values(name: str, function: str) -> None:
 
 def _index_of(name: str, function: str) -> None:
     @operator(name)
-    def lower(x: Value, axis: Value, *, node: Node) -> Value:
-        return ops.cast(ops.arg_reduce(function, x, ops.int_of(axis)), node.result.dtype)
+    def lower(x: Value, axis: Value, *, context: OperationContext) -> Value:
+        return ops.cast(ops.arg_reduce(function, x, ops.int_of(axis)), context.result.dtype)
 
 
 _on_real_values("SUM", "add")
@@ -37,8 +37,8 @@ _index_of("ARG_MIN", "min")
 
 
 @operator("MEAN")
-def mean(x: Tensor, axes: Value, *, node: Node, keep_dims: bool = False) -> Tensor:
-    return node.result.encode(ops.mean(x.real, ops.ints_of(axes), keep_dims))
+def mean(x: Tensor, axes: Value, *, context: OperationContext, keep_dims: bool = False) -> Tensor:
+    return context.result.encode(ops.mean(x.real, ops.ints_of(axes), keep_dims))
 
 
 @operator("CUMSUM")
@@ -53,7 +53,7 @@ def cumsum(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = Fa
 
 
 @operator("TOPK_V2")
-def top_k(x: Value, k: Value, *, node: Node) -> list[Value]:
+def top_k(x: Value, k: Value, *, context: OperationContext) -> list[Value]:
     indices = ops.narrow(ops.argsort(x, descending=True), -1, 0, ops.dim_of(k))
-    index_type = node.results[-1].dtype if node.results else dtypes.int32
+    index_type = context.results[-1].dtype if context.results else dtypes.int32
     return [ops.take_along_axis(x, indices, -1), ops.cast(indices, index_type)]

@@ -7,7 +7,7 @@ from opkiln.errors import ModelError
 from opkiln.frontends.mobile import spatial
 from opkiln.frontends.mobile.tensors import Tensor
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.graph import Dim, Shape, Value, current, dims, dtypes
 from opkiln.ops.checks import misfit, normalize_axes, normalize_axis, require_extents, require_shape
 from opkiln.ops.views import MAX_RANK
@@ -26,8 +26,8 @@ def _with_rest_marked(sizes: Sequence[Dim]) -> list[Dim]:
 
 
 @operator("SHAPE")
-def shape_of(x: Value, *, node: Node) -> Value:
-    return ops.cast(ops.from_dims(x.shape), node.result.dtype)
+def shape_of(x: Value, *, context: OperationContext) -> Value:
+    return ops.cast(ops.from_dims(x.shape), context.result.dtype)
 
 
 @operator("RANK")
@@ -98,8 +98,8 @@ def range_of(start: Value, limit: Value, delta: Value) -> Value:
 
 
 @operator("CONCATENATION")
-def concatenation(*parts: Tensor, node: Node, axis: int = 0) -> Value:
-    return ops.concat([part.recoded(node.result, node.bounds).stored for part in parts], axis)
+def concatenation(*parts: Tensor, context: OperationContext, axis: int = 0) -> Value:
+    return ops.concat([part.recoded(context.result, context.bounds).stored for part in parts], axis)
 
 
 @operator("PACK")
@@ -108,13 +108,13 @@ def pack(*parts: Value, axis: int = 0) -> Value:
 
 
 @operator("UNPACK")
-def unpack(x: Value, *, node: Node, axis: int = 0) -> list[Value]:
-    return [ops.squeeze(part, axis) for part in ops.split(x, axis, [1] * len(node.results))]
+def unpack(x: Value, *, context: OperationContext, axis: int = 0) -> list[Value]:
+    return [ops.squeeze(part, axis) for part in ops.split(x, axis, [1] * len(context.results))]
 
 
 @operator("SPLIT")
-def split(axis: Value, x: Value, *, node: Node) -> list[Value]:
-    return ops.split(x, ops.int_of(axis), len(node.results))
+def split(axis: Value, x: Value, *, context: OperationContext) -> list[Value]:
+    return ops.split(x, ops.int_of(axis), len(context.results))
 
 
 @operator("SPLIT_V")
@@ -129,14 +129,13 @@ def slice_of(x: Value, begin: Value, size: Value) -> Value:
     require_shape(begin, (x.rank,), "the begin")
     require_shape(size, (x.rank,), "the size")
     if _starts_vary(begin, size):
-        # Indices, unlike dims, may change from pass to pass of a native loop.
+        # Indices, unlike dims, may change from one iteration of a native loop to the next.
         starts = ops.cast(ops.require(begin, begin >= 0, "a slice cannot begin at {}"), dtypes.int64)
         for axis, count in enumerate(ops.ints_of(size)):
             x = ops.take(x, ops.iota(count) + ops.take(starts, axis), axis)
         return x
-    for axis, (start, length) in enumerate(
-        zip(ops.dims_of(begin), _with_rest_marked(shape_in(size)), strict=True)
-    ):
+    begins, lengths = ops.dims_of(begin), _with_rest_marked(shape_in(size))
+    for axis, (start, length) in enumerate(zip(begins, lengths, strict=True)):
         x = ops.narrow(x, axis, start, x.shape[axis] - start if length == -1 else length)
     return x
 

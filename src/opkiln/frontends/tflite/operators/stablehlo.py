@@ -7,8 +7,8 @@ from opkiln import ops
 from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.tflite.operators.indexing import dilate
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
-from opkiln.frontends.tflite.syntax import Subgraph
+from opkiln.frontends.tflite.scope import OperationContext
+from opkiln.frontends.tflite.syntax import TfliteSubgraph
 from opkiln.graph import Dim, Shape, Value, dtypes
 from opkiln.ops.checks import normalize_axis, require_equal, require_extents
 from opkiln.ops.indexing import as_indices
@@ -76,7 +76,7 @@ def scatter(
     indices: Value,
     updates: Value,
     *,
-    node: Node,
+    context: OperationContext,
     update_window_dims: Ints,
     inserted_window_dims: Ints,
     scatter_dims_to_operand_dims: Ints,
@@ -90,12 +90,12 @@ def scatter(
     offsets = _flat_offsets(cells, x.shape)
     for cell, length in zip(cells, x.shape, strict=True):
         offsets = ops.where((cell >= 0) & (cell < length), offsets, x.size)
-    combine = _combiner(node.scope.file.subgraphs[update_computation_subgraph_index])
+    combine = _combiner(context.scope.file.subgraphs[update_computation_subgraph_index])
     written = ops.scatter(ops.pad(ops.flatten(x), [0], [1]), offsets, updates, combine)
     return ops.reshape(ops.narrow(written, 0, 0, x.size), x.shape)
 
 
-def _combiner(computation: Subgraph) -> str:
+def _combiner(computation: TfliteSubgraph) -> str:
     names = [operation.name.removeprefix("STABLEHLO_") for operation in computation.operations]
     if not names:
         return "replace"

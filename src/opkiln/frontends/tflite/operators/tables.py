@@ -1,23 +1,23 @@
-"""Hash tables, such as a vocabulary. They are filled once from constants, so they are no state."""
+"""Hash tables, such as a vocabulary. They are filled once from constants, so they need no state."""
 
 from opkiln import ops
 from opkiln.errors import ModelError, UnsupportedError
 from opkiln.frontends.tflite.registry import operator
-from opkiln.frontends.tflite.scope import Node
+from opkiln.frontends.tflite.scope import OperationContext
 from opkiln.frontends.tflite.state import name_of
-from opkiln.frontends.tflite.syntax import Operation
+from opkiln.frontends.tflite.syntax import TfliteOperation
 from opkiln.graph import TensorType, Value, dtypes
 from opkiln.host import lookups
 
 
-def _table_key(operation: Operation) -> str:
+def _table_key(operation: TfliteOperation) -> str:
     return f"table:{operation.options.get('table_id', 0)}"
 
 
-def _entries(handle: Value, node: Node) -> dict[object, object]:
+def _entries(handle: Value, context: OperationContext) -> dict[object, object]:
     """What the first HASHTABLE_IMPORT puts in the table. Of equal keys, the first counts."""
     name = name_of(handle)
-    for graph in node.scope.file.subgraphs:
+    for graph in context.scope.file.subgraphs:
         makers = [each for each in graph.operations_by_name.get("HASHTABLE", []) if _table_key(each) == name]
         handles = {index for each in makers for index in each.outputs}
         for each in graph.operations_by_name.get("HASHTABLE_IMPORT", []):
@@ -27,13 +27,14 @@ def _entries(handle: Value, node: Node) -> dict[object, object]:
                     raise UnsupportedError("a hash table must be filled from constants")
                 if keys.shape != values.shape:
                     raise ModelError(f"a hash table has {keys.size} keys, but {values.size} values")
+                # Reversed, because a dict keeps the last value of a repeated key.
                 return dict(zip(keys.ravel()[::-1].tolist(), values.ravel()[::-1].tolist(), strict=True))
     raise ModelError("nothing fills the hash table")
 
 
 @operator("HASHTABLE")
-def hashtable(*, node: Node) -> Value:
-    return ops.constant(_table_key(node.operation))
+def hashtable(*, context: OperationContext) -> Value:
+    return ops.constant(_table_key(context.operation))
 
 
 @operator("HASHTABLE_IMPORT")
@@ -43,11 +44,11 @@ def hashtable_import(handle: Value, keys: Value, values: Value) -> list[Value]:
 
 
 @operator("HASHTABLE_SIZE")
-def hashtable_size(handle: Value, *, node: Node) -> Value:
-    return ops.constant([len(_entries(handle, node))], dtypes.int64)
+def hashtable_size(handle: Value, *, context: OperationContext) -> Value:
+    return ops.constant([len(_entries(handle, context))], dtypes.int64)
 
 
 @operator("HASHTABLE_FIND")
-def hashtable_find(handle: Value, keys: Value, default: Value, *, node: Node) -> list[Value]:
+def hashtable_find(handle: Value, keys: Value, default: Value, *, context: OperationContext) -> list[Value]:
     types = [TensorType(default.dtype, keys.shape)]
-    return ops.host(lookups.hashtable_find, keys, default, types=types, entries=_entries(handle, node))
+    return ops.host(lookups.hashtable_find, keys, default, types=types, entries=_entries(handle, context))

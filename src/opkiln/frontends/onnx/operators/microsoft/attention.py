@@ -106,7 +106,7 @@ def _unstack(past: Value | None) -> tuple[Value | None, Value | None]:
 
 
 def _restack(results: list[Value]) -> list[Value]:
-    """The output, and the present state where keys and values are alike enough to have one."""
+    """The output and, if keys and values have the same width, the two stacked as the present state."""
     output, keys, values, _ = results
     if not current().guards.equal(keys.shape[3], values.shape[3]):
         return [output]
@@ -137,7 +137,8 @@ def multi_head_attention(
     offset = core.past_length(past_key, past_value)
     used = None if past_used is None or past_key is None else ops.dim_of(past_used)
     offset = offset if used is None else used
-    (k, present_key), (v, present_value) = _extend(past_key, k, used), _extend(past_value, v, used)
+    k, present_key = _extend(past_key, k, used)
+    v, present_value = _extend(past_value, v, used)
     batch, _, queries, _ = q.shape
     keys = k.shape[2]
     penalty = None
@@ -164,8 +165,10 @@ def _heads(
 
     if key is None:
         inputs = unpacked(query, 3)
+    elif value is None:
+        inputs = [query, *unpacked(key, 2)]
     else:
-        inputs = [query, *(unpacked(key, 2) if value is None else [key, value])]
+        inputs = [query, key, value]
     heads = [core.split_heads(x, count) for x in inputs]
     if bias is None:
         return heads

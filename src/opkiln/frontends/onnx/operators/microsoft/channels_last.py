@@ -40,7 +40,7 @@ def channels_last(x: Value) -> Value:
 
 
 def _standard_twin(x: Value, *others: Value | None, node: NodeContext, **attributes: Any) -> Value:
-    if any(map(node.wants, range(1, node.output_count))):
+    if node.wants_extra_outputs:
         raise UnsupportedError("only the first output is supported with channels last")
     inputs = [channels_first(x), *others]
     return channels_last(standard(node.syntax.op_type, node, inputs, attributes, node.opset))

@@ -14,7 +14,7 @@ from opkiln.ops.checks import require_float, require_shape
 T = TypeVar("T")
 
 
-class Group(NamedTuple):
+class WeightGroup(NamedTuple):
     """A weight and what belongs to it. After a step, `grad` holds the change of the weight."""
 
     weight: Value
@@ -32,8 +32,12 @@ class Group(NamedTuple):
             require_shape(x, self.weight.shape, f"the {name}")
         return [ops.cast(x, dtype) for x in self[:4]]
 
-    def updated(self, signal: Value | None, weight: Value, *others: Value) -> list[Value | None]:
-        return [_update(signal, old, new) for old, new in zip(self, (weight, *others, weight), strict=True)]
+    def updated(
+        self, signal: Value | None, weight: Value, delta: Value, first: Value, second: Value
+    ) -> list[Value | None]:
+        """The group after a step, in the order of its fields."""
+        new_values = weight, delta, first, second, weight
+        return [_update(signal, old, new) for old, new in zip(self, new_values, strict=True)]
 
 
 @microsoft("AdamOptimizer")
@@ -59,9 +63,11 @@ def adam_optimizer(
 ) -> list[Value | None]:
     if weight_decay_mode not in (0, 1):
         raise ModelError(f"weight_decay_mode must be 0 or 1, not {weight_decay_mode}")
-    group, decay = Group(weight, grad, first, second, narrow_weight), _lambda(reserved, 0.0)
+    group = WeightGroup(weight, grad, first, second, narrow_weight)
+    decay = _lambda(reserved, 0.0)
     w, g, m, v = group.in_type(dtypes.float32)
-    rate, g = scalar(rate, w.dtype, "the learning rate"), _unscaled(g, loss_scale, norm, max_norm_clip)
+    rate = scalar(rate, w.dtype, "the learning rate")
+    g = _unscaled(g, loss_scale, norm, max_norm_clip)
     m, v = moving_average(m, g, alpha), moving_average(v, g * g, beta)
     a, b = _corrections(alpha, beta, step if do_bias_correction else None, w.dtype)
     if weight_decay_mode == 0:
@@ -70,8 +76,9 @@ def adam_optimizer(
         descent = rate * ops.sqrt(b) / a * m / (ops.sqrt(v) + epsilon)
         delta = -descent - rate * decay * (w - descent)
     weight = ops.widen(weight)
-    new = group.updated(signal, weight + ops.cast(delta, weight.dtype), delta, m, v)
-    return [_update(signal, step, step + 1), *new[2:4], *new[:2], new[4]]
+    stepped = weight + ops.cast(delta, weight.dtype)
+    new_weight, change, new_first, new_second, new_narrow_weight = group.updated(signal, stepped, delta, m, v)
+    return [_update(signal, step, step + 1), new_first, new_second, new_weight, change, new_narrow_weight]
 
 
 @microsoft("LambOptimizer")
@@ -91,10 +98,10 @@ def lamb_optimizer(
     do_bias_correction: int = 1,
     **reserved: Sequence[float],
 ) -> list[Value | None]:
-    slots = len(Group._fields)
+    slots = len(WeightGroup._fields)
     if rate is None or not tensors or len(tensors) % slots not in (0, slots - 1):
         raise ModelError("expected a learning rate, and a weight, gradient and two moments in every group")
-    groups = [Group(*tensors[start : start + slots]) for start in range(0, len(tensors), slots)]
+    groups = [WeightGroup(*tensors[start : start + slots]) for start in range(0, len(tensors), slots)]
     settings = zip(
         _per_group("alpha", alpha, 0.9, len(groups)),
         _per_group("beta", beta, 0.999, len(groups)),

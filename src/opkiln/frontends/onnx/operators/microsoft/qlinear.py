@@ -40,8 +40,10 @@ def _split_off_result(
     inputs: Sequence[Value | None], operands: int
 ) -> tuple[list[Value], Value, Value | None]:
     """The real operands, and the result's scale and zero point, which follow theirs."""
-    scale, zero_point, *others = [*inputs[3 * operands :], None, None]
-    if scale is None or any(others):
+    rest = inputs[3 * operands :]
+    scale = rest[0] if rest else None
+    zero_point = rest[1] if len(rest) > 1 else None
+    if scale is None or any(rest[2:]):
         raise ModelError(
             f"expected {operands} operands with scales and zero points, then those of the result"
         )

@@ -112,7 +112,7 @@ def matmul_n_bits(
 
     codes = unpack_bits(ops.reshape(b, (N, -1)), bits, K)
     if zero_points is None:
-        zero = ops.constant(1 << bits - 1, codes.dtype)
+        zero = ops.constant(1 << (bits - 1), codes.dtype)
     elif zero_points.dtype == dtypes.uint8:
         zero = for_each_row(unpack_bits(ops.reshape(zero_points, (N, -1)), bits, blocks))
     else:
@@ -164,11 +164,13 @@ def gather_block_quantized(
     indices, length = as_indices(indices), data.shape[axis]
     inside = (indices >= -length) & (indices < length)
     indices = ops.where(inside, ops.where(indices < 0, indices + length, indices), 0)
-    codes, default_zero = ops.take(data, indices, axis), 0
+    codes = ops.take(data, indices, axis)
+    default_zero = 0
     if data.dtype == dtypes.uint8:
         if bits < 8 and axis == data.rank - 1:
             raise ModelError("cannot gather along the axis in which codes are packed")
-        codes, default_zero = unpack_bits(codes, bits, codes.shape[-1] * 8 // bits), 1 << bits - 1
+        codes = unpack_bits(codes, bits, codes.shape[-1] * 8 // bits)
+        default_zero = 1 << (bits - 1)
         zero_points = None if zero_points is None else unpack_bits(zero_points, bits, scales.shape[-1])
 
     def gathered(parameter: Value) -> Value:

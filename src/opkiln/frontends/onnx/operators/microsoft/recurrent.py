@@ -6,11 +6,11 @@ from opkiln import ops
 from opkiln.errors import ModelError
 from opkiln.frontends.onnx.operators.microsoft.domain import microsoft
 from opkiln.frontends.onnx.operators.microsoft.quantized_weights import dynamic_quantize_matmul
-from opkiln.frontends.onnx.operators.recurrent import Layer, run_lstm
+from opkiln.frontends.onnx.operators.recurrent import RecurrentLayer, run_lstm
 from opkiln.graph import Value
 
 
-@microsoft("DynamicQuantizeLSTM", rest=[Layer])
+@microsoft("DynamicQuantizeLSTM", rest=[RecurrentLayer])
 def dynamic_quantize_lstm(
     x: Value,
     w: Value,
@@ -28,15 +28,14 @@ def dynamic_quantize_lstm(
     given = [parameter for parameter in quantization if parameter is not None]
     if len(given) != 4:
         raise ModelError("W and R each need a scale and a zero point")
-    layer = Layer(**attributes)
-    hidden = layer.measure(x, ops.move_axis(w, 1, 2), ops.move_axis(r, 1, 2), gates=4)
-    matrices = [
-        (
-            [ops.take(part, side) for part in (w, *given[:2])],
-            [ops.take(part, side) for part in (r, *given[2:])],
-        )
-        for side in layer.directions
-    ]
+    layer = RecurrentLayer(**attributes)
+    hidden = layer.checked_hidden_size(x, ops.move_axis(w, 1, 2), ops.move_axis(r, 1, 2), gates=4)
+    w_scale, w_zero_point, r_scale, r_zero_point = given
+    matrices = []
+    for side in layer.directions:
+        input_weights = [ops.take(part, side) for part in (w, w_scale, w_zero_point)]
+        recurrent_weights = [ops.take(part, side) for part in (r, r_scale, r_zero_point)]
+        matrices.append((input_weights, recurrent_weights))
     initial = [initial_h, initial_c]
     return run_lstm(
         layer, dynamic_quantize_matmul, x, hidden, matrices, bias, lengths, initial, peepholes, input_forget

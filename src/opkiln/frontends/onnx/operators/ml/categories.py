@@ -7,7 +7,7 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.errors import ModelError
-from opkiln.frontends.onnx.operators.ml.common import as_rows, either, ml_operator
+from opkiln.frontends.onnx.operators.ml.common import as_rows, integers_or_strings, ml_operator
 from opkiln.graph import TensorType, Value, dims, dtypes
 from opkiln.graph.evaluate import require_memory
 from opkiln.host import lookups, maps
@@ -87,7 +87,7 @@ def _table(attributes: dict[str, Any], role: str) -> np.ndarray:
 def one_hot_encoder(
     x: Value, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Value:
-    categories = either(cats_int64s, cats_strings, "categories")
+    categories = integers_or_strings(cats_int64s, cats_strings, "categories")
     places = _places(x if x.dtype == dtypes.string else ops.cast(x, dtypes.int64), categories)
     if not zeros:
         places = ops.require(places, places < len(categories), "a value is in none of the categories")
@@ -98,7 +98,7 @@ def one_hot_encoder(
 def zip_map(
     x: Value, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> Value:
-    labels = either(classlabels_int64s, classlabels_strings, "labels").tolist()
+    labels = integers_or_strings(classlabels_int64s, classlabels_strings, "labels").tolist()
     x = as_rows(x, dtypes.float32)
     require_equal(x.shape[1], len(labels), "the number of scores and of labels")
     return ops.host(maps.zip_map, x, types=[TensorType(dtypes.opaque, ())], keys=labels)[0]
@@ -108,7 +108,7 @@ def zip_map(
 def dict_vectorizer(
     x: Value, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()
 ) -> Value:
-    vocabulary = either(int64_vocabulary, string_vocabulary, "vocabulary").tolist()
+    vocabulary = integers_or_strings(int64_vocabulary, string_vocabulary, "vocabulary").tolist()
     (row,) = ops.host(maps.dict_vectorizer, _as_map(x), vocabulary=vocabulary)
     return ops.relabel(row, (1, len(vocabulary)))
 

@@ -30,7 +30,7 @@ def matrix(values: Sequence[float], rows: int, dtype: DType, what: str) -> np.nd
     return np.array(values, dtype).reshape(rows, -1)
 
 
-def either(integers: Sequence[int], strings: Sequence[str], what: str) -> np.ndarray:
+def integers_or_strings(integers: Sequence[int], strings: Sequence[str], what: str) -> np.ndarray:
     """The one of a pair of attributes that is set."""
     if bool(integers) == bool(strings):
         raise ModelError(f"the {what} must be given once, as integers or as strings")
@@ -38,7 +38,7 @@ def either(integers: Sequence[int], strings: Sequence[str], what: str) -> np.nda
 
 
 def best_label(scores: Value, labels: np.ndarray) -> Value:
-    """The first of equals wins."""
+    """Among equal scores, the first label wins."""
     return ops.take(ops.constant(labels), ops.arg_reduce("max", scores, 1))
 
 
@@ -55,7 +55,7 @@ def transform(scores: Value, name: str) -> Value:
             return ops.softmax(scores)
         case "LOGISTIC":
             return ops.sigmoid(scores)
-        case "SOFTMAX_ZERO":  # a class without a score stays without
+        case "SOFTMAX_ZERO":  # a score of zero stays zero
             absent = ops.abs(scores) <= 1e-7
             return ops.where(absent, 0, ops.softmax(ops.where(absent, -math.inf, scores)))
         case "PROBIT":

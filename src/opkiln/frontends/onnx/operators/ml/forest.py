@@ -1,5 +1,6 @@
 """Decision trees as tables, walked by primitives: all rows and a block of trees take each step together."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -87,8 +88,9 @@ class Forest:
             leaves = walk(given[0], ops.take(ops.constant(roots), number))
             # The trees that fill up the last block get the last row, which holds no votes.
             is_real = number * roots.shape[1] + ops.iota(roots.shape[1]) < len(self.roots)
-            cast = ops.cast(ops.take(ops.constant(votes), ops.where(is_real, leaves, -1)), dtypes.float64)
-            return None, [ops.elementwise(function, carried[0], ops.reduce(function, cast, [1]))], []
+            leaves = ops.where(is_real, leaves, -1)
+            block_votes = ops.cast(ops.take(ops.constant(votes), leaves), dtypes.float64)
+            return None, [ops.elementwise(function, carried[0], ops.reduce(function, block_votes, [1]))], []
 
         (total,), _ = ops.loop(
             add_block, [ops.full((x.shape[0], targets), nothing, dtypes.float64)], [x], len(roots)
@@ -113,8 +115,9 @@ class Forest:
     def _blocks_of_roots(self) -> np.ndarray:
         if not len(self.roots):
             raise ModelError("there are no trees")
-        blocks = -(-len(self.roots) // BLOCK)
-        return np.resize(self.roots, (blocks, -(-len(self.roots) // blocks)))
+        blocks = math.ceil(len(self.roots) / BLOCK)
+        trees_per_block = math.ceil(len(self.roots) / blocks)
+        return np.resize(self.roots, (blocks, trees_per_block))
 
     def _walker(self) -> Callable[[Value, Value], Value]:
         """A function from `[rows, features]` and some roots to the leaves reached, `[rows, trees]`."""
@@ -127,17 +130,15 @@ class Forest:
             starts = ops.unsqueeze(ops.iota(x.shape[0]) * x.shape[1], 1)
             value = ops.take(ops.flatten(x), starts + ops.take(ops.constant(features), node))
             threshold = ops.cast(ops.take(ops.constant(thresholds), node), x.dtype)
-            place = node * 4
-            ordered = ops.where(value > threshold, place + 2, ops.where(value < threshold, place, place + 1))
-            return (
-                None,
-                [ops.take(ops.constant(following), ops.where(ops.is_nan(value), place + 3, ordered))],
-                [],
-            )
+            first = node * 4  # a node's successors: below, at and above the threshold, and for NaN
+            place = ops.where(value > threshold, first + 2, ops.where(value < threshold, first, first + 1))
+            place = ops.where(ops.is_nan(value), first + 3, place)
+            return None, [ops.take(ops.constant(following), place)], []
 
         def walk(x: Value, roots: Value) -> Value:
             start = ops.broadcast_to(roots, (x.shape[0], *roots.shape))
-            return ops.loop(step, [start], [x], depth)[0][0]
+            (reached,), _ = ops.loop(step, [start], [x], depth)
+            return reached
 
         return walk
 

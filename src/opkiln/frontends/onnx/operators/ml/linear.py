@@ -11,7 +11,7 @@ from opkiln.frontends.onnx.operators.ml.common import (
     as_rows,
     best_label,
     both_classes,
-    either,
+    integers_or_strings,
     matrix,
     ml_operator,
     transform,
@@ -51,7 +51,7 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> list[Value]:
-    labels = either(classlabels_ints, classlabels_strings, "labels")
+    labels = integers_or_strings(classlabels_ints, classlabels_strings, "labels")
     require_rank_at_least(x, 1, "the input")
     features = current().guards.fix(x.shape[-1])
     if not features:
@@ -66,7 +66,7 @@ def linear_classifier(
 
 
 def _kernel(x: Value, vectors: np.ndarray, kind: str, parameters: Sequence[float]) -> Value:
-    """`[rows, vectors]`, in float64: both the distances here and the sums after them cancel."""
+    """`[rows, vectors]`. In float64, since the distances and the later sums subtract nearly equal numbers."""
     if len(parameters) != 3:
         raise ModelError(
             f"kernel_params must hold gamma, coef0 and the degree, not {len(parameters)} numbers"
@@ -106,7 +106,9 @@ def svm_regressor(
     score = ops.cast(
         _affine(x, matrix(coefficients, 1, dtypes.float64, "coefficients"), rho[:1]), dtypes.float32
     )
-    return ops.cast(score > 0, dtypes.float32) * 2 - 1 if one_class else transform(score, post_transform)
+    if one_class:  # 1 for an inlier, -1 for an outlier
+        return ops.cast(score > 0, dtypes.float32) * 2 - 1
+    return transform(score, post_transform)
 
 
 @ml_operator("SVMClassifier")
@@ -126,7 +128,7 @@ def svm_classifier(
     vectors_per_class: Sequence[int] = (),
 ) -> list[Value]:
     """Each pair of classes has a contest, and the class that wins the most is chosen."""
-    labels = either(classlabels_ints, classlabels_strings, "labels")
+    labels = integers_or_strings(classlabels_ints, classlabels_strings, "labels")
     classes = len(labels)
     if not sum(vectors_per_class):
         scores = _affine(x, matrix(coefficients, classes, dtypes.float32, "coefficients"), rho[:1])
@@ -138,6 +140,7 @@ def svm_classifier(
         matrix(coefficients, classes - 1, dtypes.float64, "coefficients"), vectors_per_class
     )
     scores = ops.cast(_affine(_kernel(x, vectors, kernel_type, kernel_params), weights, rho), dtypes.float32)
+    # A one-hot row for each side of each contest. The second side has the vote unless the score is positive.
     first, second = (np.eye(classes, dtype=np.float32)[side] for side in np.triu_indices(classes, 1))
     votes = _affine(ops.cast(scores > 0, dtypes.float32), (first - second).T, second.sum(0).tolist())
     if prob_a:

@@ -11,7 +11,7 @@ from opkiln.frontends.onnx.operators.ml.common import (
     POST_TRANSFORMS,
     best_label,
     both_classes,
-    either,
+    integers_or_strings,
     ml_operator,
     transform,
 )
@@ -50,7 +50,7 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
     **tables: Any,
 ) -> list[Value]:
-    labels = either(classlabels_int64s, classlabels_strings, "labels")
+    labels = integers_or_strings(classlabels_int64s, classlabels_strings, "labels")
     forest, base = _read_listed_nodes(tables, "class"), _floats(tables, "base_values")
     if len(labels) == 2 and len(np.unique(forest.vote_targets)) == 1:
         # Exporters of binary classifiers store one score, under either id. It is that of the second class.
@@ -91,7 +91,13 @@ def _read_listed_nodes(tables: dict[str, Any], voters: str) -> Forest:
     modes = np.array([_MODE_NUMBERS.get(mode, _LEAF) for mode in tables.get("nodes_modes", ())], np.int64)
     if not len(modes):
         raise ModelError("there are no trees")
-    of_nodes = [f"nodes_{name}ids" for name in ("tree", "node", "feature", "truenode", "falsenode")]
+    of_nodes = [
+        "nodes_treeids",
+        "nodes_nodeids",
+        "nodes_featureids",
+        "nodes_truenodeids",
+        "nodes_falsenodeids",
+    ]
     nan_is_true = np.array(tables.get("nodes_missing_value_tracks_true") or np.zeros(len(modes)), bool)
     _require_one_length(
         nodes_modes=modes,
@@ -102,7 +108,7 @@ def _read_listed_nodes(tables: dict[str, Any], voters: str) -> Forest:
     of_votes = {name: column(name) for name in (f"{voters}_ids", f"{voters}_treeids", f"{voters}_nodeids")}
     _require_one_length(**of_votes, **{f"{voters}_weights": _floats(tables, f"{voters}_weights")})
     is_leaf, is_branch, trees = modes == _LEAF, modes != _LEAF, column("nodes_treeids")
-    numbers = np.argsort(np.argsort(is_branch, kind="stable"))
+    numbers = np.argsort(np.argsort(is_branch, kind="stable"))  # each node's number, with the leaves first
     keys = (trees << 32) + column("nodes_nodeids")
     order = np.argsort(keys)
 
@@ -113,9 +119,8 @@ def _read_listed_nodes(tables: dict[str, Any], voters: str) -> Forest:
             raise ModelError("a tree refers to a node that it does not have")
         return numbers[found]
 
-    if_true, if_false = (
-        number_of(trees[is_branch], column(f"nodes_{side}nodeids")[is_branch]) for side in ("true", "false")
-    )
+    if_true = number_of(trees[is_branch], column("nodes_truenodeids")[is_branch])
+    if_false = number_of(trees[is_branch], column("nodes_falsenodeids")[is_branch])
     voting = number_of(column(f"{voters}_treeids"), column(f"{voters}_nodeids"))
     leaf_count = int(is_leaf.sum())
     at_leaf = voting < leaf_count  # some exporters give weights to branches too
@@ -211,9 +216,8 @@ def _expand_memberships(forest: Forest, branches: np.ndarray, values: np.ndarray
         if not len(members):
             return outside
         middle = len(members) // 2
-        below, above = (
-            search(half, feature, inside, outside) for half in (members[:middle], members[middle + 1 :])
-        )
+        below = search(members[:middle], feature, inside, outside)
+        above = search(members[middle + 1 :], feature, inside, outside)
         features.append(feature)
         thresholds.append(members[middle])
         following.append([below, inside, above, outside])
@@ -221,6 +225,7 @@ def _expand_memberships(forest: Forest, branches: np.ndarray, values: np.ndarray
 
     for branch, members in zip(branches, sets, strict=False):
         outside, inside, _, if_nan = following[branch]
-        following[branch] = [search(members, features[branch], inside, outside)] * 3 + [if_nan]
+        root = search(members, features[branch], inside, outside)
+        following[branch] = [root, root, root, if_nan]
     forest.features, forest.successors = np.array(features), np.array(following)
     forest.thresholds = np.array(thresholds, forest.thresholds.dtype)
