@@ -23,20 +23,20 @@ class Loss:
         raise NotImplementedError
 
     def _reduce(self, losses: Value) -> Value:
-        return (
-            losses
-            if self.reduction == "none"
-            else ops.mean(losses)
-            if self.reduction == "mean"
-            else ops.reduce("add", losses)
-        )
+        if self.reduction == "none":
+            return losses
+        return ops.mean(losses) if self.reduction == "mean" else ops.reduce("add", losses)
 
 
-def _like(output: Value, target: Value) -> Value:
+def _long_axes(x: Value) -> list[int]:
+    """Its sizes in this call, without those that are 1."""
+    return [size for size in map(dims.example, x.shape) if size != 1]
+
+
+def _target_like(output: Value, target: Value) -> Value:
     """The target may lack axes of length 1. It never broadcasts, which would train on the wrong pairs."""
-    long = [[dim for dim in x.shape if dim != 1] for x in (output, target)]
-    sizes = [[n for n in map(dims.example, shape) if n != 1] for shape in long]
-    if sizes[0] != sizes[1] or (not dtypes.is_number(target.dtype) and target.dtype != dtypes.bool_):
+    is_numeric = dtypes.is_number(target.dtype) or target.dtype == dtypes.bool_
+    if _long_axes(target) != _long_axes(output) or not is_numeric:
         raise InputError(
             f"the target is {target.dtype.name} {spell(target.shape)}; "
             f"expected numbers of shape {spell(output.shape)}"
@@ -49,7 +49,7 @@ def _like(output: Value, target: Value) -> Value:
 @dataclass(frozen=True, kw_only=True)
 class MSE(Loss):
     def __call__(self, output: Value, target: Value) -> Value:
-        error = output - _like(output, target)
+        error = output - _target_like(output, target)
         return self._reduce(error * error)
 
 
@@ -58,7 +58,7 @@ class BCE(Loss):
     """Binary cross-entropy. The output is read as logits, unless the model ends in a sigmoid."""
 
     def __call__(self, output: Value, target: Value) -> Value:
-        x, target = _before(output, ops.Elementwise("sigmoid")), _like(output, target)
+        x, target = _logits_behind(output, ops.Elementwise("sigmoid")), _target_like(output, target)
         target = ops.require(
             target, (target >= 0) & (target <= 1), "a target of the bce loss is not between 0 and 1"
         )
@@ -84,12 +84,10 @@ class NLL(Loss):
         scores = self._log_probabilities(output, axis)
         weights = None if self.weights is None else ops.constant(self.weights, output.dtype)
         if dtypes.is_float(target.dtype):
-            terms = ops.where(ops.equal(target, 0), 0, -scores * _like(output, target))
-            return self._reduce(
-                ops.reduce(
-                    "add", terms if weights is None else terms * ops.along(weights, axis, output.rank), [axis]
-                )
-            )
+            terms = ops.where(ops.equal(target, 0), 0, -scores * _target_like(output, target))
+            if weights is not None:
+                terms *= ops.along(weights, axis, output.rank)
+            return self._reduce(ops.reduce("add", terms, [axis]))
         labels = ops.squeeze(target, axis) if target.rank == output.rank else target
         rows = ops.flatten(ops.move_axis(scores, axis, -1), 0, -1)
         losses = negative_log_likelihood_loss(
@@ -102,19 +100,16 @@ class NLL(Loss):
 
     def _class_axis(self, output: Value, target: Value) -> int:
         sizes, given = (list(map(dims.example, x.shape)) for x in (output, target))
-        for axis in (
-            (min(1, output.rank - 1), output.rank - 1) if self.axis is None else (self.axis % output.rank,)
-        ):
-            others = sizes[:axis] + sizes[axis + 1 :]
-            if given in (
-                [sizes] if dtypes.is_float(target.dtype) else [others, [*sizes[:axis], 1, *sizes[axis + 1 :]]]
-            ):
-                kept = (
-                    target.shape
-                    if target.rank < output.rank
-                    else target.shape[:axis] + target.shape[axis + 1 :]
-                )
-                all(map(current().guards.equal, kept, output.shape[:axis] + output.shape[axis + 1 :]))
+        last = output.rank - 1
+        candidates = [min(1, last), last] if self.axis is None else [self.axis % output.rank]
+        for axis in candidates:
+            if dtypes.is_float(target.dtype):
+                fits = given == sizes
+            else:  # labels lack the axis of the classes, or have 1 there
+                before, after = sizes[:axis], sizes[axis + 1 :]
+                fits = given in ([*before, *after], [*before, 1, *after])
+            if fits:
+                _guard_other_axes(output, target, axis)
                 return axis
         raise InputError(
             f"the target is {target.dtype.name} {given}; for an output of shape {sizes}, "
@@ -122,15 +117,25 @@ class NLL(Loss):
         )
 
 
+def _guard_other_axes(output: Value, target: Value, class_axis: int) -> None:
+    """Ties the plan to calls in which output and target agree along the other axes, as they do now."""
+    expected = output.shape[:class_axis] + output.shape[class_axis + 1 :]
+    given = target.shape
+    if target.rank == output.rank:
+        given = given[:class_axis] + given[class_axis + 1 :]
+    for a, b in zip(given, expected, strict=True):
+        current().guards.equal(a, b)
+
+
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(NLL):
     """Softmax cross-entropy. The output is read as logits, unless the model ends in a softmax."""
 
     def _log_probabilities(self, output: Value, axis: int) -> Value:
-        return ops.softmax(_before(output, ops.Softmax()), axis, log=True)
+        return ops.softmax(_logits_behind(output, ops.Softmax()), axis, log=True)
 
 
-def _before(output: Value, last: ops.Softmax | ops.Elementwise) -> Value:
+def _logits_behind(output: Value, last: ops.Softmax | ops.Elementwise) -> Value:
     """The logits, if `output` is made of them by `last` and then only rearranged; otherwise `output`."""
     x, rearrangements = output, []
     while isinstance(x.op, ops.View | ops.Cast):

@@ -14,11 +14,12 @@ Schedule = Callable[[int], float]
 
 
 class Clock(NamedTuple):
-    """float64 scalars of one step."""
+    """What an optimizer needs to know about this step, as float64 scalars."""
 
     rate: Value
+    """The learning rate."""
     number: Value
-    """From 1."""
+    """The step's number, from 1."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,12 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            for number in value if isinstance(value, tuple | list) else [] if callable(value) else [value]:
-                if not 0 <= number < (1 if name in ("betas", "momentum") else math.inf):
-                    raise InputError(f"{name} cannot be {value}")
+            if callable(value):  # a schedule
+                continue
+            numbers = value if isinstance(value, tuple | list) else [value]
+            limit = 1 if name in ("betas", "momentum") else math.inf
+            if not all(0 <= number < limit for number in numbers):
+                raise InputError(f"{name} cannot be {value}")
 
     def rate(self, steps: int) -> float:
         return self.lr(steps) if callable(self.lr) else self.lr
@@ -40,6 +44,7 @@ class Optimizer:
     def update(
         self, weight: Value, grad: Value, slots: list[Value], clock: Clock
     ) -> tuple[Value, list[Value]]:
+        """The new weight, and the new value of each slot."""
         raise NotImplementedError
 
 
@@ -76,21 +81,23 @@ class Adam(Optimizer):
     def update(
         self, weight: Value, grad: Value, slots: list[Value], clock: Clock
     ) -> tuple[Value, list[Value]]:
-        direction, slots = self._direction(
-            grad + self.weight_decay * weight if self.weight_decay else grad, slots, clock
-        )
+        if self.weight_decay:
+            grad = grad + self.weight_decay * weight
+        direction, slots = self._direction(grad, slots, clock)
         return weight - ops.cast(clock.rate, weight.dtype) * direction, slots
 
     def _direction(self, grad: Value, slots: list[Value], clock: Clock) -> tuple[Value, list[Value]]:
-        moments = [
-            beta * old + (1 - beta) * new
-            for beta, old, new in zip(self.betas, slots, (grad, grad * grad), strict=True)
-        ]
-        mean, square = (
-            moment * ops.cast(1 / (1 - ops.pow(ops.constant(beta, dtypes.float64), clock.number)), grad.dtype)
-            for moment, beta in zip(moments, self.betas, strict=True)
-        )
-        return mean / (ops.sqrt(square) + self.eps), moments
+        def unbiased(moment: Value, beta: float) -> Value:
+            correction = 1 / (1 - ops.pow(ops.constant(beta, dtypes.float64), clock.number))
+            return moment * ops.cast(correction, grad.dtype)
+
+        beta1, beta2 = self.betas
+        old_mean, old_square = slots
+        squared = grad * grad
+        mean = beta1 * old_mean + (1 - beta1) * grad
+        square = beta2 * old_square + (1 - beta2) * squared
+        direction = unbiased(mean, beta1) / (ops.sqrt(unbiased(square, beta2)) + self.eps)
+        return direction, [mean, square]
 
 
 @dataclass(frozen=True)
@@ -118,24 +125,37 @@ class LAMB(Adam):
     ) -> tuple[Value, list[Value]]:
         direction, slots = self._direction(grad, slots, clock)
         direction += self.weight_decay * weight
-        size, stride = (ops.sqrt(ops.reduce("add", x * x)) for x in (weight, direction))
-        trust = ops.where((size > 0) & (stride > 0), size / stride, 1)
+        weight_norm, step_norm = (ops.sqrt(ops.reduce("add", x * x)) for x in (weight, direction))
+        trust = ops.where((weight_norm > 0) & (step_norm > 0), weight_norm / step_norm, 1)
         return weight - (ops.cast(clock.rate, weight.dtype) * trust) * direction, slots
 
 
 def warmup(schedule: float | Schedule, steps: int) -> Schedule:
     """Rises linearly for `steps` steps, and then starts `schedule`."""
     rate = Optimizer(schedule).rate
-    return lambda taken: rate(0) * (taken + 1) / steps if taken < steps else rate(taken - steps)
+
+    def warming_up(taken: int) -> float:
+        if taken < steps:
+            return rate(0) * (taken + 1) / steps
+        return rate(taken - steps)
+
+    return warming_up
+
+
+def _fraction_done(taken: int, steps: int) -> float:
+    return min(taken / max(steps, 1), 1)
 
 
 def linear(lr: float, steps: int, final: float = 0.0) -> Schedule:
-    return lambda taken: lr + (final - lr) * min(taken / max(steps, 1), 1)
+    """A straight line from `lr` to `final` over `steps` steps."""
+    return lambda taken: lr + (final - lr) * _fraction_done(taken, steps)
 
 
 def cosine(lr: float, steps: int, final: float = 0.0) -> Schedule:
-    return lambda taken: final + (lr - final) * (1 + math.cos(math.pi * min(taken / max(steps, 1), 1))) / 2
+    """Half a cosine wave from `lr` to `final` over `steps` steps."""
+    return lambda taken: final + (lr - final) * (1 + math.cos(math.pi * _fraction_done(taken, steps))) / 2
 
 
 def stepwise(lr: float, every: int, factor: float = 0.1) -> Schedule:
+    """Multiplies the rate by `factor` after each `every` steps."""
     return lambda taken: lr * factor ** (taken // max(every, 1))

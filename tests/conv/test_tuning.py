@@ -56,7 +56,7 @@ def test_sessions_consult_what_find_recorded(database):
 
 
 def test_a_version_1_database_opens(database):
-    processor = execution.Machine("cpu", 3).open().processor
+    processor = execution.BackendChoice("cpu", 3).open().processor
     execute(
         database,
         f"""PRAGMA application_id = 1802071150; PRAGMA user_version = 1;
@@ -73,7 +73,7 @@ def test_a_version_1_database_opens(database):
 @pytest.mark.parametrize("solver", ["fft", "depthwise"])
 def test_a_winner_that_is_unknown_or_does_not_apply_is_passed_over(solver):
     key = f"conv NCHW float32 float32 {GEOMETRY}"
-    tuning.record(execution.Machine("cpu", 0).open().processor, {key: {solver: 0.1}})
+    tuning.record(execution.BackendChoice("cpu", 0).open().processor, {key: {solver: 0.1}})
     assert conv.choose(PROBLEM) == "implicit_gemm"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from opkiln.backends.gpu.opening import open_device
 from opkiln.conv import memory
-from opkiln.conv.execution import Execution, Machine, exact_solver, execution
+from opkiln.conv.execution import BackendChoice, Execution, exact_solver, execution
 from opkiln.conv.problem import Direction, Problem
 from opkiln.errors import InputError, ResourceError
 from opkiln.session.devices import adopt, is_on_gpu, shared
@@ -16,7 +16,7 @@ from opkiln.system.memory import available_memory
 
 Rounding = Literal["nearest", "stochastic"]
 _OVERLAP_WORK = 1 << 12
-"""Deciding whether two strided arrays share an element can take exponential time."""
+"""A limit on NumPy's effort to decide whether two strided arrays overlap, which can be exponential."""
 
 
 class Options(TypedDict, total=False):
@@ -131,15 +131,15 @@ def run(
     first, second = map(
         _operand, problem.operand_names, (first, second), problem.operand_shapes, problem.operand_types
     )
-    machine = Machine(backend, threads)
-    chosen = execution(problem, machine, solver)
+    choice = BackendChoice(backend, threads)
+    chosen = execution(problem, choice, solver)
     if solver is None and chosen.rounding_would_show(first, second):
-        chosen = execution(problem, machine, exact_solver(problem, machine).name)
-    chance = int(seed) if rounding == "stochastic" else None
+        chosen = execution(problem, choice, exact_solver(problem, choice).name)
+    random_seed = int(seed) if rounding == "stochastic" else None
     if any(map(is_on_gpu, (first, second, out))):
-        return _run_on_gpu(chosen, first, second, out, factor, chance)
+        return _run_on_gpu(chosen, first, second, out, factor, random_seed)
     out = _new_result(chosen) if out is None else _checked_result(problem, out, first, second)
-    chosen.run(first, second, np.asarray(out), factor, chance)
+    chosen.run(first, second, np.asarray(out), factor, random_seed)
     return out
 
 
@@ -149,7 +149,7 @@ def _run_on_gpu(chosen: Execution, first: Any, second: Any, out: Any, scale: flo
     device, problem = open_device(), chosen.problem
     first, second = (x if is_on_gpu(x) else device.upload(x) for x in (first, second))
     target = device.empty(problem.result_shape, problem.out_dtype) if out is None else shared(out)
-    _require_kind("out", target, problem.result_shape, problem.out_dtype)
+    _require_shape_and_type("out", target, problem.result_shape, problem.out_dtype)
     for name, x in zip(problem.operand_names, (first, second), strict=True):
         if x.overlaps(target):
             raise InputError(f"out overlaps {name}, which would be overwritten while it is read")
@@ -177,14 +177,15 @@ def _tensor(name: str, x: Any) -> Any:
         raise InputError(f"{name} cannot be read as a NumPy array: {error}") from error
 
 
-def _require_kind(name: str, x: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
+def _require_shape_and_type(name: str, x: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
     if x.shape != shape or x.dtype.newbyteorder("=") != dtype:
         raise InputError(f"{name} is {x.dtype}{list(x.shape)}; this convolution takes {dtype}{list(shape)}")
 
 
 def _operand(name: str, x: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Checked, and copied only if its byte order or alignment is not the machine's."""
     x = _tensor(name, x)
-    _require_kind(name, x, shape, dtype)
+    _require_shape_and_type(name, x, shape, dtype)
     if is_on_gpu(x) or (x.dtype.isnative and not any(stride % x.itemsize for stride in x.strides)):
         return x
     require_room(x.nbytes, f"a copy of {name} in this machine's byte order and alignment")

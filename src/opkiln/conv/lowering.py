@@ -14,11 +14,15 @@ from opkiln.ops.windows import Ints
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Its arguments are the memory of the two operands, the scale, any keys, and the array for the result."""
+class PieceLowering:
+    """Builds a piece's graph. It is also the key under which the compiled program is kept.
+
+    The graph's inputs are the memory of each operand as a vector, the scale, any `random_keys`, and `out`.
+    """
 
     op: Windowed
     views: tuple[ops.Restride, ...]
+    """Where each operand lies in its vector."""
     round_to: tuple[DType | None, ...]
     result_order: Ints
     """From the result's axes in memory to the graph's."""
@@ -33,10 +37,10 @@ class Recipe:
             ops.widen(x if dtype is None else ops.round_to_nearest(x, dtype))
             for x, dtype in zip((image, other), self.round_to, strict=True)
         )
-        result = self._finish(current().apply(self.op, *factors), scale, keys, out.dtype)
+        result = self._scale_and_round(current().apply(self.op, *factors), scale, keys, out.dtype)
         return [replacing(out, ops.transpose(result, inverse(self.result_order)))]
 
-    def _finish(self, sums: Value, scale: Value, keys: list[Value], dtype: DType) -> Value:
+    def _scale_and_round(self, sums: Value, scale: Value, keys: list[Value], dtype: DType) -> Value:
         if sums.dtype == dtype and not self.scaled:
             return sums
         wide = ops.cast(sums, scale.dtype)
@@ -54,21 +58,25 @@ def scale_type(operand_type: DType) -> DType:
 
 
 def view_of(shape: Ints, byte_strides: Ints, itemsize: int) -> tuple[ops.Restride, int]:
-    """Where an array lies in the stretch of memory that it spans, and the elements in that stretch."""
+    """An array as a view into the range of memory that it spans, and the length of that range in elements."""
     if 0 in shape:
         return ops.Restride(shape, (0,) * len(shape), 0), 0
     strides = tuple(
         0 if length == 1 else stride // itemsize for length, stride in zip(shape, byte_strides, strict=True)
     )
-    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    return ops.Restride(shape, strides, -sum(min(x, 0) for x in reaches)), sum(map(abs, reaches)) + 1
+    moves = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    start = sum(-move for move in moves if move < 0)  # negative strides put the first element further in
+    span = sum(abs(move) for move in moves) + 1
+    return ops.Restride(shape, strides, start), span
 
 
 def memory_of(x: np.ndarray, length: int) -> np.ndarray:
-    """That stretch as a vector."""
-    ascending = x[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)]
-    if (by_stride := ascending.transpose(descending_strides(ascending))).flags.c_contiguous:
-        return by_stride.reshape(-1)
+    """The range of memory that `x` spans, as a vector of that length."""
+    flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)
+    ascending = x[flips]
+    in_memory_order = ascending.transpose(descending_strides(ascending))
+    if in_memory_order.flags.c_contiguous:
+        return in_memory_order.reshape(-1)
     return restrided(ascending, (length,), (x.itemsize,))
 
 
@@ -77,7 +85,10 @@ def descending_strides(x: np.ndarray) -> Ints:
 
 
 def random_keys(seed: int, ranges: list[range]) -> list[np.ndarray]:
-    """A key for each index along each axis. An element's chance depends only on the seed and its place."""
+    """For stochastic rounding, a random key for each index of each axis. An element sums its own.
+
+    Its rounding then depends only on the seed and its index, however the result is cut into pieces.
+    """
     salts = np.random.SeedSequence(seed).generate_state(2 * len(ranges)).reshape(-1, 2)
     return [
         scramble(scramble(np.arange(part.start, part.stop).astype(np.uint32) ^ first) + second)

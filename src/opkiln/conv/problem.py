@@ -14,7 +14,8 @@ from opkiln.graph import DType, dtypes
 from opkiln.ops.views import numbers
 from opkiln.ops.windows import Ints, same_padding
 
-OPERAND_TYPES = (*dtypes.FLOAT8, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.int8)
+_FLOAT_TYPES = (*dtypes.FLOAT8, dtypes.float16, dtypes.bfloat16, dtypes.float32)
+OPERAND_TYPES = (*_FLOAT_TYPES, dtypes.int8)
 RESULT_TYPES = (*OPERAND_TYPES, dtypes.int32)
 _CHANNELS_FIRST, _CHANNELS_LAST = ("NCW", "NCHW", "NCDHW"), ("NWC", "NHWC", "NDHWC")
 _MAX_ELEMENTS = 1 << 60
@@ -82,7 +83,7 @@ class Problem:
             raise InputError(f"there is no direction {direction!r}; choose from {', '.join(Direction)}")
         rank = len(x_shape) - 2
         operand_types = tuple(_type("an operand's type", x, OPERAND_TYPES) for x in _pair("dtype", dtype))
-        vars(self).update(
+        vars(self).update(  # the class is frozen, so its fields cannot be assigned
             x_shape=x_shape,
             w_shape=w_shape,
             operand_types=operand_types,
@@ -95,8 +96,7 @@ class Problem:
             transposed=bool(transposed),
             output_padding=_each_axis("output_padding", output_padding, rank, 0),
             round_to=tuple(
-                None if x is None else _type("round_to", x, OPERAND_TYPES[:-1])
-                for x in _pair("round_to", round_to)
+                None if x is None else _type("round_to", x, _FLOAT_TYPES) for x in _pair("round_to", round_to)
             ),
         )
         vars(self).update(padding=self._padding(padding))
@@ -120,12 +120,12 @@ class Problem:
         axes = zip(
             self.space(self.x_shape), self.stride, self.spans, self.padding, self.output_padding, strict=True
         )
-        space = [
-            (length - 1) * stride + span - sum(pads) + extra
-            if self.transposed
-            else (length + sum(pads) - span) // stride + 1
-            for length, stride, span, pads, extra in axes
-        ]
+        space = []
+        for length, stride, span, pads, extra in axes:
+            if self.transposed:
+                space.append((length - 1) * stride + span - sum(pads) + extra)
+            else:
+                space.append((length + sum(pads) - span) // stride + 1)
         channels = self.channels(self.w_shape) * self.groups if self.transposed else self.w_shape[0]
         batch = self.x_shape[0]
         return (batch, *space, channels) if self.channels_last else (batch, channels, *space)
@@ -133,7 +133,7 @@ class Problem:
     @property
     def operand_shapes(self) -> tuple[Ints, Ints]:
         first, second, _ = _TENSORS[self.direction]
-        return getattr(self, f"{first}_shape"), getattr(self, f"{second}_shape")
+        return self._shape_of(first), self._shape_of(second)
 
     @property
     def operand_names(self) -> tuple[str, str]:
@@ -142,7 +142,8 @@ class Problem:
 
     @property
     def result_shape(self) -> Ints:
-        return getattr(self, f"{_TENSORS[self.direction][2]}_shape")
+        _, _, result = _TENSORS[self.direction]
+        return self._shape_of(result)
 
     @property
     def operand_bytes(self) -> int:
@@ -159,6 +160,11 @@ class Problem:
         places = self.space(self.x_shape if self.transposed else self.y_shape)
         return 2 * self.x_shape[0] * math.prod(places) * math.prod(self.w_shape)
 
+    def _shape_of(self, tensor: str) -> Ints:
+        if tensor == "y":
+            return self.y_shape
+        return self.x_shape if tensor == "x" else self.w_shape
+
     def _padding(self, padding: Any) -> tuple[tuple[int, int], ...]:
         rank = len(self.stride)
         if isinstance(padding, str):
@@ -167,10 +173,10 @@ class Problem:
             if padding != "same" or self.transposed:
                 modes = "'valid'" if self.transposed else "'same' or 'valid'"
                 raise InputError(f"padding must be numbers or {modes}, not {padding!r}")
-            sides = same_padding(
+            before, after = same_padding(
                 self.space(self.x_shape), self.space(self.w_shape), self.stride, self.dilation
             )
-            return tuple(zip(*map(numbers, sides), strict=True))
+            return tuple(zip(numbers(before), numbers(after), strict=True))
         pairs = (_pair("an axis's padding", entry) for entry in _entries("padding", padding, rank))
         return tuple((_number("padding", before, 0), _number("padding", after, 0)) for before, after in pairs)
 
@@ -196,12 +202,12 @@ class Problem:
             _number("the size of a filter", size, 1)
         if any(self.output_padding) and not self.transposed:
             raise InputError("output_padding is only for a transposed convolution")
-        if any(
-            e >= max(s, d) for e, s, d in zip(self.output_padding, self.stride, self.dilation, strict=True)
-        ):
+        axes = zip(self.output_padding, self.stride, self.dilation, strict=True)
+        if any(extra >= max(stride, dilation) for extra, stride, dilation in axes):
             raise InputError("output_padding must be less than the stride or the dilation")
-        for name in "xwy":
-            if (count := math.prod(max(dim, 1) for dim in getattr(self, f"{name}_shape"))) > _MAX_ELEMENTS:
+        for name in ("x", "w", "y"):
+            count = math.prod(max(dim, 1) for dim in self._shape_of(name))
+            if count > _MAX_ELEMENTS:
                 raise ResourceError(
                     f"{name} needs at least {count:,} bytes, which is more than can be addressed"
                 )
@@ -218,9 +224,8 @@ def _number(what: str, value: Any, least: int, most: float = _MAX_STEP) -> int:
     except TypeError:
         raise InputError(f"{what} must be a whole number, not {value!r}") from None
     if not least <= number <= most:
-        raise InputError(
-            f"{what} must be {f'at least {least}' if number < least else f'at most {most}'}, not {number}"
-        )
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise InputError(f"{what} must be {bound}, not {number}")
     return number
 
 
@@ -238,7 +243,7 @@ def _entries(what: str, value: Any, count: int) -> list[Any]:
     entries = list(value) if _is_list(value) else [value]
     if len(entries) not in (1, count):
         raise InputError(f"{what} must be one value or {count}, not {len(entries)}")
-    return entries * (count // len(entries))
+    return entries * count if len(entries) == 1 else entries
 
 
 def _pair(what: str, value: Any) -> list[Any]:
@@ -262,7 +267,7 @@ def _type(what: str, value: Any, allowed: Sequence[DType]) -> DType:
 
 def _is_channels_last(layout: Any, rank: int) -> bool:
     """NCHW and NHWC serve for every rank."""
-    names = dict.fromkeys(side[i] for i in (1, rank - 1) for side in (_CHANNELS_FIRST, _CHANNELS_LAST))
+    names = dict.fromkeys(["NCHW", "NHWC", _CHANNELS_FIRST[rank - 1], _CHANNELS_LAST[rank - 1]])
     if not isinstance(layout, str) or layout.upper() not in names:
         raise InputError(f"the layout must be one of {', '.join(names)}, not {layout!r}")
     return layout.upper() in _CHANNELS_LAST

@@ -12,7 +12,7 @@ from opkiln import ops
 from opkiln.backends.common import tuning
 from opkiln.backends.common.solvers import IN_GRAPH
 from opkiln.conv.calls import require_room, run
-from opkiln.conv.execution import Machine, execution, require_solver
+from opkiln.conv.execution import BackendChoice, execution, require_solver
 from opkiln.conv.pieces import arrange
 from opkiln.conv.problem import Direction, Problem
 from opkiln.conv.samples import random_operand
@@ -50,18 +50,18 @@ class Timing:
 
 def solvers(problem: Problem, *, backend: str = "cpu", threads: int = 0) -> list[SolverReport]:
     """Every solver of the back end. Nothing is compiled or run."""
-    machine, conv, reports = Machine(backend, threads), arrange(problem).conv, []
-    for name, solver in machine.open().solvers.items():
+    choice, conv = BackendChoice(backend, threads), arrange(problem).conv
+    reports = []
+    for name, solver in choice.open().solvers.items():
         reason = solver.obstacle(conv)
-        reports.append(
-            SolverReport(name, reason, None if reason else execution(problem, machine, name).workspace())
-        )
+        workspace = None if reason else execution(problem, choice, name).workspace()
+        reports.append(SolverReport(name, reason, workspace))
     return reports
 
 
 def choose(problem: Problem, *, backend: str = "cpu", threads: int = 0) -> str:
     """The solver that a call gets if it names none: the winner of `find`, or else a guess."""
-    return require_solver(problem, Machine(backend, threads), None).name
+    return require_solver(problem, BackendChoice(backend, threads), None).name
 
 
 def find(
@@ -73,29 +73,32 @@ def find(
     threads: int = 0,
 ) -> list[Timing]:
     """Times each solver that applies, and records the result for later calls and sessions. Fastest first."""
-    machine, conv = Machine(backend, threads), arrange(problem).conv
-    tuning.record(machine.open().processor, {})  # a database that cannot be written should say so now
+    choice, conv = BackendChoice(backend, threads), arrange(problem).conv
+    tuning.record(choice.open().processor, {})  # a database that cannot be written should say so now
     workspaces = {
         x.name: x.workspace
         for x in solvers(problem, backend=backend, threads=threads)
         if x.workspace is not None
     }
     if operands is None:
-        require_room(problem.operand_bytes + problem.result_bytes * (out is None), "timing this convolution")
+        result_bytes = problem.result_bytes if out is None else 0
+        require_room(problem.operand_bytes + result_bytes, "timing this convolution")
         first, second = map(random_operand, problem.operand_shapes, problem.operand_types, (0, 1))
         operands = first, second
     call = partial(run, problem, *operands, backend=backend, threads=threads)
     out = call(out=out)
-    timings = {conv.key: _race({name: partial(call, solver=name, out=out) for name in workspaces})}
+    timings = {conv.key: _time_in_turns({name: partial(call, solver=name, out=out) for name in workspaces})}
     if problem.direction == Direction.FORWARD and 0 < operands[0].size + out.size <= _MAX_GRAPH_ELEMENTS:
-        timings |= _race_in_a_graph(problem, machine, list(workspaces))
-    tuning.record(machine.open().processor, timings)
+        timings |= _time_in_a_graph(problem, choice, list(workspaces))
+    tuning.record(choice.open().processor, timings)
     execution.cache_clear()
     found = [Timing(name, seconds, workspaces[name]) for name, seconds in timings[conv.key].items()]
     return sorted(found, key=lambda timing: timing.seconds)
 
 
-def _race_in_a_graph(problem: Problem, machine: Machine, names: list[str]) -> dict[str, dict[str, float]]:
+def _time_in_a_graph(
+    problem: Problem, choice: BackendChoice, names: list[str]
+) -> dict[str, dict[str, float]]:
     """A model packs its filters once and keeps images channels-last, so another solver may win there."""
     conv = replace(arrange(problem).conv, layout=IN_GRAPH, stored_filters=True)
     image, filters = map(random_operand, (conv.image, conv.other), conv.types)
@@ -106,17 +109,18 @@ def _race_in_a_graph(problem: Problem, machine: Machine, names: list[str]) -> di
     def lower(inputs: list[Value]) -> list[Value]:
         return [current().apply(conv.op, factor(inputs[0]), factor(ops.constant(filters)))]
 
-    programs = {name: Program(machine.open(name), lower, [image.shape]) for name in names}
-    return {conv.key: _race({name: partial(program, [image]) for name, program in programs.items()})}
+    programs = {name: Program(choice.open(name), lower, [image.shape]) for name in names}
+    return {conv.key: _time_in_turns({name: partial(program, [image]) for name, program in programs.items()})}
 
 
-def _race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def _time_in_turns(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """The best time of each. They take turns, so that a busy moment does not decide."""
     best = dict.fromkeys(calls, math.inf)
     for call in calls.values():
         call()  # compiles
     for _ in range(_ROUNDS):
-        for name in [name for name in calls if best[name] <= _HOPELESS * min(best.values())]:
+        contenders = [name for name in calls if best[name] <= _HOPELESS * min(best.values())]
+        for name in contenders:
             start = stop = time.perf_counter()
             deadline = start + _SECONDS / _ROUNDS
             while stop < deadline:

@@ -22,12 +22,18 @@ class InputError(errors.InputError, LiteError): ...
 class ResourceError(errors.ResourceError, LiteError): ...
 
 
+_LITE_TYPES: dict[type[errors.OpkilnError], type[LiteError]] = {
+    errors.ModelError: ModelError,
+    errors.UnsupportedError: UnsupportedError,
+    errors.InputError: InputError,
+}
+
+
 def translate(error: errors.OpkilnError | MemoryError) -> LiteError:
-    kinds = (ModelError, UnsupportedError, InputError)
-    kind = next((kind for kind in kinds if isinstance(error, kind.__bases__[0])), ResourceError)
-    twin = kind(str(error) or "out of memory")
-    twin.node = getattr(error, "node", None)
-    return twin
+    kind = next((lite for plain, lite in _LITE_TYPES.items() if isinstance(error, plain)), ResourceError)
+    lite_error = kind(str(error) or "out of memory")
+    lite_error.node = getattr(error, "node", None)
+    return lite_error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from opkiln.frontends.tflite.reader import parse
 from opkiln.frontends.tflite.syntax import ModelFile
 from opkiln.lite.details import Details, operation_details
 from opkiln.lite.errors import InputError, ModelError, UnsupportedError, translated
-from opkiln.lite.workspace import Workspace
+from opkiln.lite.tensors import SubgraphTensors
 from opkiln.session.inference import make_backend
 from opkiln.session.options import SessionOptions
 
@@ -63,11 +63,11 @@ class Interpreter:
             self._file = file = _read(model_path, model_content)
             backend = make_backend(backend_name, SessionOptions(num_threads or 1).checked_copy())
         state: dict[str, Any] = {}
-        self._workspaces = [
-            Workspace(file, number, backend, state, experimental_preserve_all_tensors)
+        self._subgraphs = [
+            SubgraphTensors(file, number, backend, state, experimental_preserve_all_tensors)
             for number in range(len(file.subgraphs))
         ]
-        self._main = self._workspaces[0]
+        self._main = self._subgraphs[0]
 
     def allocate_tensors(self) -> None:
         """Makes the inputs ready to be set, and works out the other tensors' shapes."""
@@ -89,7 +89,8 @@ class Interpreter:
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> np.ndarray:
         """A copy of any tensor: an input, an output, an inner one, a variable or a constant."""
-        return (self._workspace(subgraph_index) if subgraph_index else self._main).read(tensor_index)
+        tensors = self._subgraph(subgraph_index) if subgraph_index else self._main
+        return tensors.read(tensor_index)
 
     def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
         """A function that gives the tensor without a copy. Call it anew after each `invoke`."""
@@ -106,11 +107,11 @@ class Interpreter:
         return list(map(self._main.details, self._main.graph.outputs))
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
-        workspace = self._workspace(subgraph_index)
-        return list(map(workspace.details, range(len(workspace.graph.tensors))))
+        tensors = self._subgraph(subgraph_index)
+        return list(map(tensors.details, range(len(tensors.graph.tensors))))
 
     def num_subgraphs(self) -> int:
-        return len(self._workspaces)
+        return len(self._subgraphs)
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {
@@ -129,10 +130,10 @@ class Interpreter:
         graph = self._main.graph
         return [operation_details(graph, index) for index in range(len(graph.operations))]
 
-    def _workspace(self, index: int) -> Workspace:
-        if not 0 <= index < len(self._workspaces):
-            raise InputError(f"invalid subgraph index {index}: there are {len(self._workspaces)} subgraphs")
-        return self._workspaces[index]
+    def _subgraph(self, index: int) -> SubgraphTensors:
+        if not 0 <= index < len(self._subgraphs):
+            raise InputError(f"invalid subgraph index {index}: there are {len(self._subgraphs)} subgraphs")
+        return self._subgraphs[index]
 
 
 class SignatureRunner:
@@ -143,27 +144,27 @@ class SignatureRunner:
         if signature_key is None or signature_key not in signatures:
             raise InputError(f"invalid signature_key {signature_key!r}: the model has {sorted(signatures)}")
         signature = signatures[signature_key]
-        self._workspace = interpreter._workspace(signature.subgraph)
+        self._tensors = interpreter._subgraph(signature.subgraph)
         self._inputs = dict(sorted(signature.inputs.items()))
         self._outputs = dict(sorted(signature.outputs.items()))
 
     def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
         if inputs.keys() != self._inputs.keys():
             raise InputError(f"the signature takes the inputs {list(self._inputs)}, not {list(inputs)}")
-        workspace = self._workspace
+        tensors = self._tensors
         for name, index in self._inputs.items():
-            workspace.resize(index, np.shape(inputs[name]))
-        workspace.allocate()
+            tensors.resize(index, np.shape(inputs[name]))
+        tensors.allocate()
         for name, index in self._inputs.items():
-            workspace.write(index, inputs[name])
-        workspace.invoke()
-        return {name: workspace.read(index) for name, index in self._outputs.items()}
+            tensors.write(index, inputs[name])
+        tensors.invoke()
+        return {name: tensors.read(index) for name, index in self._outputs.items()}
 
     def get_input_details(self) -> dict[str, Details]:
-        return {name: self._workspace.details(index) for name, index in self._inputs.items()}
+        return {name: self._tensors.details(index) for name, index in self._inputs.items()}
 
     def get_output_details(self) -> dict[str, Details]:
-        return {name: self._workspace.details(index) for name, index in self._outputs.items()}
+        return {name: self._tensors.details(index) for name, index in self._outputs.items()}
 
 
 def _read(path: ModelPath | None, content: bytes | None) -> ModelFile:

@@ -50,31 +50,30 @@ def adopt(value: Any) -> DeviceTensor:
     if isinstance(value, DeviceTensor):
         return value
     vector, shape, strides = open_device().adopt(value)
-    return (
-        _gatherer(shape, strides, vector.size)([vector])[0]
-        if _has_gaps(shape, strides)
-        else vector.reshaped(shape)
-    )
+    if not _is_strided(shape, strides):
+        return vector.reshaped(shape)
+    (dense,) = _copy_program(shape, strides, vector.size)([vector])
+    return dense
 
 
 def shared(value: Any) -> DeviceTensor:
-    """For a tensor that is to be written."""
+    """Like `adopt`, for a tensor that is to be written. A copy would not do, so it must be dense."""
     if isinstance(value, DeviceTensor):
         return value
     if is_on_gpu(value):
         vector, shape, strides = open_device().adopt(value)
-        if not _has_gaps(shape, strides):
+        if not _is_strided(shape, strides):
             return vector.reshaped(shape)
     raise InputError("with tensors on the GPU, out must be a contiguous one there too")
 
 
-def _has_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def _is_strided(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     axes = zip(shape, strides, dense_strides(shape), strict=True)
     return 0 not in shape and any(length > 1 and stride != dense for length, stride, dense in axes)
 
 
 @lru_cache(64)
-def _gatherer(shape: tuple[int, ...], strides: tuple[int, ...], length: int) -> Program:
+def _copy_program(shape: tuple[int, ...], strides: tuple[int, ...], length: int) -> Program:
     view = ops.Restride(shape, strides, 0)
     return Program(
         gpu_backend(BackendOptions()), lambda inputs: [current().apply(view, *inputs)], [(length,)]

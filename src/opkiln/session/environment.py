@@ -15,7 +15,7 @@ _LOG_LEVELS = dict(enumerate([logging.DEBUG, logging.INFO, logging.WARNING, logg
 
 
 def get_available_providers() -> list[str]:
-    """Never the GPU's. Libraries take the first of these unasked, and it has not yet run on hardware."""
+    """Never the GPU's: libraries use the first of these by default, and it has not yet run on hardware."""
     return [CPU_PROVIDER]
 
 
@@ -40,26 +40,30 @@ def disable_telemetry_events() -> None:
 
 
 def backend_for(providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> str:
-    """That of the first provider that is there. Each one that is not gives a warning."""
+    """The back end of the first provider that is available. Each that is not available gives a warning."""
     if isinstance(providers, str):
         raise InputError(f"providers are given as a list: [{providers!r}]")
     if providers and provider_options and len(providers) != len(provider_options):
         raise InputError("providers and provider_options must have the same length")
     usable = []
     for index, provider in enumerate(providers or ()):
-        name, *own = provider if isinstance(provider, tuple) and provider else (provider,)
+        parts = provider if isinstance(provider, tuple) and provider else (provider,)
+        name = parts[0]
         if not isinstance(name, str):
             raise InputError(f"a provider is a name or a (name, options) tuple, not {provider!r}")
         if obstacle := _obstacle(name):
             warnings.warn(
                 f"the provider {name!r} is not available, and is passed over: {obstacle}", stacklevel=3
             )
+        elif len(parts) > 1:
+            usable.append((name, parts[1]))
         else:
-            usable.append((name, own[0] if own else provider_options and provider_options[index]))
-    if not usable or usable[0][0] == CPU_PROVIDER:
+            usable.append((name, provider_options[index] if provider_options else None))
+    name, settings = usable[0] if usable else (CPU_PROVIDER, None)
+    if name == CPU_PROVIDER:
         return "cpu"
-    if "device_id" in (settings := usable[0][1] or {}):
-        gpu_numbered(settings["device_id"])
+    if settings and "device_id" in settings:
+        gpu_numbered(settings["device_id"])  # raises if that is not the GPU in use
     return "gpu"
 
 

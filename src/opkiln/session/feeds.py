@@ -37,12 +37,13 @@ def checker(arg: NodeArg, takes_gpu: bool = False) -> Check:
         return _checker_for_type(what, arg.type)
     check = _tensor_checker(what, arg.dtype, arg.declared_shape)
     if takes_gpu:
-        check = partial(_on_either_side, what, arg, check)
+        check = partial(_on_host_or_gpu, what, arg, check)
     return _or_none(check) if arg.accepts_none else check
 
 
-def _on_either_side(what: str, arg: NodeArg, check_on_host: Check, value: Any) -> Any:
-    if not is_on_gpu(value := _contents(value)):
+def _on_host_or_gpu(what: str, arg: NodeArg, check_on_host: Check, value: Any) -> Any:
+    value = _contents(value)
+    if not is_on_gpu(value):
         return check_on_host(value)
     tensor = adopt(value)
     _check_type(what, tensor.dtype, arg.dtype)
@@ -109,7 +110,8 @@ def _as_tensor(what: str, dtype: DType | None, value: Any) -> np.ndarray:
     if not is_array and not isinstance(value, list | tuple | int | float | complex | str | bytes):
         raise InputError(f"{what} is a {type(value).__name__}; expected a tensor as a NumPy array")
     try:
-        value = np.from_dlpack(value) if is_array and not hasattr(value, "__array__") else value
+        if is_array and not hasattr(value, "__array__"):
+            value = np.from_dlpack(value)
         array = np.asarray(value, None if is_array else dtype)
         if array.dtype.kind in "OSTU" and (dtype is None or dtype == dtypes.string):
             return np.array([_as_text(item) for item in array.ravel().tolist()], object).reshape(array.shape)
@@ -149,7 +151,8 @@ def _as_map(what: str, has_text_keys: bool, check_value: Check, value: Any) -> d
     values = check_value(list(value.values()))
     if not isinstance(values, np.ndarray) or values.ndim != 1:
         raise InputError(f"the values of {what} must be scalars")
-    entries = TypedMap(zip(map(str if has_text_keys else int, value), values.tolist(), strict=True))
+    keys = [str(key) if has_text_keys else int(key) for key in value]
+    entries = TypedMap(zip(keys, values.tolist(), strict=True))
     entries.dtype = values.dtype
     return entries
 

@@ -17,7 +17,7 @@ from opkiln.host.resident import on_host
 from opkiln.session.devices import gpu_backend, is_on_gpu
 from opkiln.session.environment import CPU_PROVIDER, GPU_PROVIDER, backend_for
 from opkiln.session.options import GraphOptimizationLevel, RunOptions, SessionOptions
-from opkiln.session.request import Feeds, Request, Signature, StatefulRequest, require_mapping
+from opkiln.session.request import Feeds, Request, SessionSignature, StatefulRequest, require_mapping
 from opkiln.session.state import State
 from opkiln.session.values import IOBinding, OrtValue
 from opkiln.system import interrupts
@@ -66,7 +66,7 @@ class InferenceSession:
         compiler = make_backend(name, self._options)
         self._model = frontends.load(path_or_bytes if model is None else model)
         self._model.require_supported()
-        self._signature = Signature.of(self._model, self._options.free_dimensions)
+        self._signature = SessionSignature.of(self._model, self._options.free_dimensions)
         self._state = State(self._model)
         self._use(name, compiler)
 
@@ -90,9 +90,7 @@ class InferenceSession:
         They are arrays, unless a feed is itself a tensor on the GPU: then they stay there.
         """
         results = self._run(output_names, input_feed, run_options)
-        if self._is_gpu and not any(
-            not isinstance(x, OrtValue) and is_on_gpu(x) for x in input_feed.values()
-        ):
+        if self._is_gpu and not any(map(_is_bare_gpu_tensor, input_feed.values())):
             return list(map(on_host, results))
         return results
 
@@ -215,6 +213,11 @@ class InferenceSession:
         return self._requests(() if output_names is None else tuple(output_names), frozenset(feeds))
 
 
+def _is_bare_gpu_tensor(value: Any) -> bool:
+    """As in ONNX Runtime, `run` answers an `OrtValue` with arrays, wherever it lies."""
+    return not isinstance(value, OrtValue) and is_on_gpu(value)
+
+
 def _run_until_terminated(request: Request, feeds: Feeds, options: RunOptions) -> list[Any]:
     with interrupts.watching(partial(_check_terminated, options)):
         interrupts.poll()
@@ -233,7 +236,7 @@ def _report_progress(on_compile: Callable[[int, int], None], done: int, total: i
 
 def make_backend(name: str, options: SessionOptions, solver: str | None = None) -> Backend:
     optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-    on_compile = options.on_compile and partial(_report_progress, options.on_compile)
+    on_compile = partial(_report_progress, options.on_compile) if options.on_compile else None
     chosen = BackendOptions(options.intra_op_num_threads, optimize, on_compile, solver)
     if name not in BACKENDS:
         raise InputError(f"there is no back end {name!r}; choose from {', '.join(map(repr, BACKENDS))}")

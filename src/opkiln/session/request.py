@@ -19,7 +19,7 @@ Feeds = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Signature:
+class SessionSignature:
     """A model's inputs and outputs as one session sees them."""
 
     inputs: list[NodeArg]
@@ -32,16 +32,22 @@ class Signature:
 
         def fix(arg: NodeArg) -> NodeArg:
             shape = arg.declared_shape
-            return replace(arg, declared_shape=shape and tuple(sizes.get(dim, dim) for dim in shape))
+            if shape:
+                shape = tuple(sizes.get(dim, dim) for dim in shape)
+            return replace(arg, declared_shape=shape)
 
-        return cls(*(list(map(fix, args)) for args in (model.inputs, model.optional_inputs, model.outputs)))
+        return cls(
+            inputs=[fix(arg) for arg in model.inputs],
+            overridable=[fix(arg) for arg in model.optional_inputs],
+            outputs=[fix(arg) for arg in model.outputs],
+        )
 
 
 class Request:
     def __init__(
         self,
         model: Model,
-        signature: Signature,
+        signature: SessionSignature,
         backend: Backend,
         state: State,
         fetch: tuple[str, ...],
@@ -76,7 +82,7 @@ class Request:
 
 
 class StatefulRequest(Request):
-    """The state follows the caller's own inputs and outputs."""
+    """For a model with state, which the program takes after the feeds and returns after the results."""
 
     def arguments(self, feeds: Feeds) -> list[Any]:
         return super().arguments(feeds) + [self._state.values[name] for name in self._state.names]
@@ -96,10 +102,10 @@ def require_mapping(feeds: object) -> None:
         raise InputError(f"inputs are given as a dict by name, not as a {type(feeds).__name__}")
 
 
-def inputs_for(signature: Signature, fed: frozenset[str]) -> list[NodeArg]:
+def inputs_for(signature: SessionSignature, fed: frozenset[str]) -> list[NodeArg]:
     accepted = [arg.name for arg in (*signature.inputs, *signature.overridable)]
-    for name in fed.difference(accepted):
-        raise unknown_name("input", name, [arg.name for arg in signature.inputs], accepted)
+    if unknown := fed.difference(accepted):
+        raise unknown_name("input", next(iter(unknown)), [arg.name for arg in signature.inputs], accepted)
     for arg in signature.inputs:
         if arg.name not in fed and not arg.type.startswith("optional("):
             raise InputError(f"input {arg.name!r} is missing; expected a {arg.type} of shape {arg.shape}")

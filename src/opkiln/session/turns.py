@@ -1,7 +1,7 @@
-"""Threads that need a plan take turns to make it, so that the first makes it for all.
+"""Threads that need a plan take turns, so that the first compiles it and the others find it ready.
 
-A turn only saves work, and nothing depends on it for safety. So a thread stops waiting as soon as the one
-ahead begins something that may take any time, such as a user's function, which may well be waiting for it.
+This only saves work, and safety does not depend on it. A thread therefore stops waiting as soon as the one
+ahead begins something that may never end, such as a user's function that is itself waiting for that thread.
 """
 
 import os

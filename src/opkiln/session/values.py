@@ -185,9 +185,11 @@ def detach(value: Any) -> Any:
 
 def _gpu_of(device_type: str, device_id: int) -> Device | None:
     """None for the CPU."""
-    if (kind := str(device_type).lower()) == "cpu":
+    kind = str(device_type).lower()
+    if kind == "cpu":
         return None
-    if obstacle := why_no_gpu() if kind in ("cuda", "gpu") else "use 'cpu' or 'cuda'":
+    obstacle = why_no_gpu() if kind in ("cuda", "gpu") else "use 'cpu' or 'cuda'"
+    if obstacle:
         raise UnsupportedError(f"values cannot be placed on the device {device_type!r}: {obstacle}")
     return gpu_numbered(device_id)
 

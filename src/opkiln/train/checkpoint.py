@@ -13,7 +13,7 @@ import safetensors.numpy
 from opkiln.errors import InputError
 from opkiln.files import check_writable, write_whole
 from opkiln.train.setup import Setup
-from opkiln.train.step import Key
+from opkiln.train.step import StateKey
 
 FORMAT_VERSION = 2
 _ENTRY = "opkiln"
@@ -21,7 +21,8 @@ _NOTES = "notes"
 """A tensor of JSON text, since metadata is limited in size and a run's losses are not."""
 
 _GROWTH_INTERVAL = 500
-_SCALES = 2.0**-14, 2.0**24
+_MIN_LOSS_SCALE = 2.0**-14
+_MAX_LOSS_SCALE = 2.0**24
 
 
 @dataclass
@@ -32,12 +33,13 @@ class Progress:
     """Updates of the weights: fewer than batches under accumulation, or after overflows."""
     loss_scale: float = 1.0
     calm_steps: int = 0
-    """Since the loss scale last changed."""
+    """Steps without an overflow since the loss scale last changed."""
 
     def adapt_scale(self, overflowed: bool) -> None:
         self.calm_steps += 1
         if overflowed or self.calm_steps >= _GROWTH_INTERVAL:
-            self.loss_scale = float(np.clip(self.loss_scale * (0.5 if overflowed else 2), *_SCALES))
+            factor = 0.5 if overflowed else 2
+            self.loss_scale = float(np.clip(self.loss_scale * factor, _MIN_LOSS_SCALE, _MAX_LOSS_SCALE))
             self.calm_steps = 0
 
 
@@ -52,7 +54,7 @@ class Header:
     """Whatever the caller saved with it."""
 
 
-def save(path: Path, state: dict[Key, np.ndarray], header: Header) -> None:
+def save(path: Path, state: dict[StateKey, np.ndarray], header: Header) -> None:
     check_writable(path)
     entry = {
         "format_version": FORMAT_VERSION,
@@ -70,7 +72,9 @@ def read_header(path: Path) -> Header:
         return _header(file, path)
 
 
-def load(path: Path, like: dict[Key, np.ndarray], setup: Setup) -> tuple[dict[Key, np.ndarray], Header]:
+def load(
+    path: Path, like: dict[StateKey, np.ndarray], setup: Setup
+) -> tuple[dict[StateKey, np.ndarray], Header]:
     """Refuses a file from a run that `setup` cannot go on with, or whose tensors are not those of `like`."""
     with _opened(path) as file:
         header, names = _header(file, path), file.keys()
@@ -118,13 +122,17 @@ def _require_same_scaling(progress: Progress, setup: Setup, path: Path) -> None:
         raise InputError(f"{path} is from a run with precision float32, not {precision}")
 
 
-def _require_same_tensors(tensors: dict[str, np.ndarray], like: dict[Key, np.ndarray], path: Path) -> None:
+def _require_same_tensors(
+    tensors: dict[str, np.ndarray], like: dict[StateKey, np.ndarray], path: Path
+) -> None:
     wanted = {"/".join(key): x for key, x in like.items()}
-    for name in sorted(wanted.keys() ^ tensors.keys()):
+    if unmatched := wanted.keys() ^ tensors.keys():
+        name = min(unmatched)
         has = "lacks" if name in wanted else "also has"
         raise InputError(f"{path} {has} {name!r}: it is from another model, optimizer or choice of weights")
     for name, x in wanted.items():
-        if (found := tensors[name]).shape != x.shape or found.dtype != x.dtype:
+        found = tensors[name]
+        if found.shape != x.shape or found.dtype != x.dtype:
             raise InputError(
                 f"{name!r} in {path} is {found.dtype} {list(found.shape)}; expected {x.dtype} {list(x.shape)}"
             )

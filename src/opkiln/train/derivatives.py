@@ -11,14 +11,16 @@ from onnx import TensorProto
 
 from opkiln import autodiff, ops
 from opkiln.errors import GradientError, InputError
+from opkiln.frontends.model import NodeArg
 from opkiln.frontends.onnx.model import OnnxModel
+from opkiln.frontends.onnx.syntax import OnnxNode
 from opkiln.graph import Value, dtypes
 from opkiln.session.feeds import unknown_name
 from opkiln.session.inference import make_backend
 from opkiln.session.options import SessionOptions
 from opkiln.session.program import Program
 from opkiln.session.request import Feeds
-from opkiln.train.objective import Fed, open_onnx, output_name
+from opkiln.train.objective import FedInputs, open_onnx, output_name
 from opkiln.train.trainable import default_trainable
 
 
@@ -32,36 +34,39 @@ class ValueAndGrad:
         options: SessionOptions,
     ) -> None:
         self.model, self.output = model, output_name(model, output)
-        self.wrt = list(
-            dict.fromkeys([wrt] if isinstance(wrt, str) else _default_wrt(model) if wrt is None else wrt)
-        )
-        types = {arg.name: arg.dtype for arg in model.inputs} | {
-            n: x.dtype for n, x in model.graph.initializers.items()
-        }
+        if wrt is None:
+            wrt = _default_wrt(model)
+        elif isinstance(wrt, str):
+            wrt = [wrt]
+        self.wrt = list(dict.fromkeys(wrt))
+        types = {arg.name: arg.dtype for arg in model.inputs}
+        types |= {name: x.dtype for name, x in model.graph.initializers.items()}
         for name in self.wrt:
             if name not in types:
                 raise unknown_name("input or initializer", name, list(types)[:8], types)
             if (dtype := types[name]) is None or not dtypes.is_float(dtype):
                 raise InputError(f"{name!r} is not a floating-point tensor, so it has no gradient")
         self._backend = make_backend(backend, options)
-        self._programs: dict[tuple[Fed, bool], Program] = {}
+        self._programs: dict[tuple[FedInputs, bool], Program] = {}
 
     def __call__(self, feeds: Feeds) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         value, *grads = self.run(feeds)
         return value, dict(zip(self.wrt, grads, strict=True))
 
-    def run(self, feeds: Feeds, moved: Feeds | None = None) -> list[np.ndarray]:
-        """The value and the gradients. With `moved` in place of some of `wrt`, the value alone."""
-        fed = Fed.of(self.model, feeds)
+    def run(self, feeds: Feeds, perturbed: Feeds | None = None) -> list[np.ndarray]:
+        """The value and the gradients. If `perturbed` replaces some of `wrt`, only the value."""
+        fed = FedInputs.of(self.model, feeds)
         stored = {name: self.model.graph.initializers[name] for name in self.wrt if name not in feeds}
-        arrays = dict(zip(fed.names, fed.arrays(feeds), strict=True)) | stored | dict(moved or {})
-        if (fed, not moved) not in self._programs:
+        arrays = dict(zip(fed.names, fed.arrays(feeds), strict=True)) | stored | dict(perturbed or {})
+        wants_gradients = not perturbed
+        key = fed, wants_gradients
+        if key not in self._programs:
             declared = [*fed.shapes, *(x.shape for x in stored.values())]
-            wrt = [] if moved else self.wrt
+            wrt = self.wrt if wants_gradients else []
             # A bound method would make a cycle, which keeps the weights until the collector runs.
             lower = partial(_lower, self.model, self.output, self.objective, list(arrays), wrt)
-            self._programs[fed, not moved] = Program(self._backend, lower, declared)
-        return self._programs[fed, not moved](list(arrays.values()))
+            self._programs[key] = Program(self._backend, lower, declared)
+        return self._programs[key](list(arrays.values()))
 
     @staticmethod
     def objective(result: Value) -> Value:
@@ -108,7 +113,7 @@ def value_and_grad(
     return ValueAndGrad(open_onnx(model), output, wrt, backend, options or SessionOptions())
 
 
-class _Projected(ValueAndGrad):
+class _WeightedSum(ValueAndGrad):
     """Weighs the output unevenly: a plain sum has no gradient through a softmax, right or wrong."""
 
     @staticmethod
@@ -117,7 +122,7 @@ class _Projected(ValueAndGrad):
         return ops.reduce("add", ops.cast(ops.flatten(result), dtypes.float64) * weights)
 
 
-_ONE_BY_ONE = 32
+_MAX_ONE_BY_ONE = 32
 """A tensor with more elements is checked along a few random directions instead."""
 
 
@@ -133,9 +138,10 @@ def gradcheck(
     backend: str = "cpu",
 ) -> bool:
     """Raises `GradientError` unless the gradients match central differences. All floats are made float64."""
-    function = _Projected(_in_float64(open_onnx(model)), output, wrt, backend, SessionOptions())
+    function = _WeightedSum(_in_float64(open_onnx(model)), output, wrt, backend, SessionOptions())
     feeds = {name: _widened(x) for name, x in feeds.items()}
-    for name, grad in function(feeds)[1].items():
+    _, grads = function(feeds)
+    for name, grad in grads.items():
         point = np.asarray(feeds[name]) if name in feeds else function.model.graph.initializers[name]
         for place, direction in _directions(point.shape):
             above, below = (
@@ -151,7 +157,7 @@ def gradcheck(
 
 def _directions(shape: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
     size = int(np.prod(shape))
-    if size <= _ONE_BY_ONE:
+    if size <= _MAX_ONE_BY_ONE:
         for index, unit in zip(np.ndindex(shape), np.eye(size), strict=True):
             yield f"at {list(index)}", unit.reshape(shape)
         return
@@ -173,19 +179,25 @@ def _in_float64(model: OnnxModel) -> OnnxModel:
     for graph in (model.graph, *(graph for node in nodes for graph in node.subgraphs)):
         graph.initializers = {name: _widened(x) for name, x in graph.initializers.items()}
     for node in nodes:
-        attributes = node.attributes = {name: _widened(value) for name, value in node.attributes.items()}
-        for name in attributes.keys() & {"value_float", "value_floats"} if node.op_type == "Constant" else ():
-            attributes["value"] = np.array(attributes.pop(name), np.float64)
-        if node.op_type == "ConstantOfShape":
-            attributes.setdefault("value", np.zeros(1))
-        for name in attributes.keys() & {"to", "dtype", "stash_type"}:
-            if attributes[name] in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16):
-                attributes[name] = TensorProto.DOUBLE
-    for args in (model.inputs, model.optional_inputs):
-        args[:] = [
-            replace(arg, dtype=dtypes.float64)
-            if arg.dtype is not None and dtypes.is_float(arg.dtype)
-            else arg
-            for arg in args
-        ]
+        _widen_attributes(node)
+    model.inputs[:] = map(_widened_input, model.inputs)
+    model.optional_inputs[:] = map(_widened_input, model.optional_inputs)
     return model
+
+
+def _widen_attributes(node: OnnxNode) -> None:
+    attributes = {name: _widened(value) for name, value in node.attributes.items()}
+    if node.op_type == "Constant":
+        for name in attributes.keys() & {"value_float", "value_floats"}:
+            attributes["value"] = np.array(attributes.pop(name), np.float64)
+    if node.op_type == "ConstantOfShape":
+        attributes.setdefault("value", np.zeros(1))
+    for name in attributes.keys() & {"to", "dtype", "stash_type"}:
+        if attributes[name] in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16):
+            attributes[name] = TensorProto.DOUBLE
+    node.attributes = attributes
+
+
+def _widened_input(arg: NodeArg) -> NodeArg:
+    is_float = arg.dtype is not None and dtypes.is_float(arg.dtype)
+    return replace(arg, dtype=dtypes.float64) if is_float else arg

@@ -16,7 +16,7 @@ _MAX_INLINE = 2_000_000_000
 """A protocol buffer holds less than 2 GiB."""
 
 
-class Template:
+class ExportTemplate:
     """The original model without the tensors that training replaces. The file itself may then change."""
 
     def __init__(self, source: Any, replaced: Collection[str]) -> None:
@@ -34,8 +34,9 @@ class Template:
         for tensor in whole.graph.initializer:
             if tensor.name in replaced:
                 tensor.CopyFrom(onnx.TensorProto(name=tensor.name))
+        # Protobuf frees a message's memory only as a whole, so the dropped tensors go only with a fresh copy.
         self._model = onnx.ModelProto()
-        self._model.CopyFrom(whole)  # a message frees nothing until all of it goes
+        self._model.CopyFrom(whole)
 
     def write(self, path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         check_writable(path)

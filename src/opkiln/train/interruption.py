@@ -7,7 +7,7 @@ from opkiln.system import interrupts
 
 
 @contextmanager
-def whole_or_not_at_all() -> Iterator[None]:
+def atomic_step() -> Iterator[None]:
     """Holds Ctrl-C back until the block ends, so that weights and counters agree.
 
     A model's own loop may never end, so Ctrl-C gets through where a loop polls. No state has changed by then.

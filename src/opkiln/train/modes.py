@@ -1,6 +1,7 @@
 """Dropout and BatchNormalization, which work one way in training and another in use."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,16 +15,14 @@ def in_mode(model: OnnxModel, training: bool | None) -> tuple[OnnxModel, dict[st
 
     Also, for each running statistic that it then updates, the name of the tensor with the new value.
     """
-    graph, statistics = model.graph, dict[str, str]()
+    graph = model.graph
+    statistics: dict[str, str] = {}
     initializers, nodes = dict(graph.initializers), []
     for node in graph.nodes:
         opset = model.scope.opsets.get(node.domain, 1)
         if node.qualified_type == "BatchNormalization":
-            trains = (
-                bool(node.attributes.get("training_mode") or any(node.outputs[1:]))
-                if training is None
-                else training
-            )
+            exported_training = bool(node.attributes.get("training_mode") or any(node.outputs[1:]))
+            trains = exported_training if training is None else training
             node = _batch_normalization(node, trains, opset)
             running = zip(node.inputs[3:], node.outputs[1:], strict=False)
             statistics.update((old, new) for old, new in running if old in initializers)
@@ -36,13 +35,17 @@ def in_mode(model: OnnxModel, training: bool | None) -> tuple[OnnxModel, dict[st
 
 
 def _batch_normalization(node: OnnxNode, trains: bool, opset: int) -> OnnxNode:
-    y, *others = node.outputs
-    names = [
-        given or f"{y}/{default}"
-        for given, default in zip([*others, "", ""], ("mean", "variance"), strict=False)
-    ]
-    attributes = node.attributes | ({"training_mode": int(trains)} if opset >= 14 else {})
-    return replace(node, outputs=[y, *names, *others[2:]] if trains else [y], attributes=attributes)
+    """In training it also gives the new running mean and variance, so those outputs need names."""
+    y = node.outputs[0]
+    outputs = [y]
+    if trains:
+        mean = _name_at(node.outputs, 1) or f"{y}/mean"
+        variance = _name_at(node.outputs, 2) or f"{y}/variance"
+        outputs += [mean, variance, *node.outputs[3:]]
+    attributes = dict(node.attributes)
+    if opset >= 14:
+        attributes["training_mode"] = int(trains)
+    return replace(node, outputs=outputs, attributes=attributes)
 
 
 def _dropout(node: OnnxNode, trains: bool, opset: int, initializers: dict[str, np.ndarray]) -> OnnxNode:
@@ -50,4 +53,10 @@ def _dropout(node: OnnxNode, trains: bool, opset: int, initializers: dict[str, n
         return replace(node, attributes=node.attributes | {"training": int(trains)})
     flag = f"{node.outputs[0]}/training"
     initializers[flag] = np.array(trains)
-    return replace(node, inputs=[*[*node.inputs, ""][:2], flag])
+    data, ratio = _name_at(node.inputs, 0), _name_at(node.inputs, 1)
+    return replace(node, inputs=[data, ratio, flag])
+
+
+def _name_at(names: Sequence[str], position: int) -> str:
+    """ONNX writes an absent input or output as "", or leaves it off the end."""
+    return names[position] if position < len(names) else ""

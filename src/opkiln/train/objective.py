@@ -9,7 +9,7 @@ from opkiln.errors import UnsupportedError
 from opkiln.frontends.model import NodeArg
 from opkiln.frontends.onnx.model import OnnxModel
 from opkiln.session.feeds import checker, unknown_name
-from opkiln.session.request import Feeds, Signature, inputs_for, require_mapping
+from opkiln.session.request import Feeds, SessionSignature, inputs_for, require_mapping
 
 
 def open_onnx(source: Any) -> OnnxModel:
@@ -28,15 +28,15 @@ def output_name(model: OnnxModel, output: str | None) -> str:
 
 
 @dataclass(frozen=True)
-class Fed:
+class FedInputs:
     """The inputs that a call gives, in the model's order."""
 
     inputs: tuple[NodeArg, ...]
 
     @classmethod
-    def of(cls, model: OnnxModel, feeds: Feeds) -> "Fed":
+    def of(cls, model: OnnxModel, feeds: Feeds) -> "FedInputs":
         require_mapping(feeds)
-        return cls(tuple(inputs_for(Signature.of(model, {}), frozenset(feeds))))
+        return cls(tuple(inputs_for(SessionSignature.of(model, {}), frozenset(feeds))))
 
     @property
     def names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a run was made with. A checkpoint records it, so that the run is not taken up as another."""
+"""The choices behind a training run. A checkpoint records them, so that loading it can notice a change."""
 
 import json
 import warnings
@@ -14,33 +14,33 @@ import numpy as np
 from opkiln.errors import InputError
 from opkiln.frontends.onnx.model import OnnxModel
 from opkiln.graph import dtypes
-from opkiln.train.step import Recipe
+from opkiln.train.step import StepConfig
 
 
 @dataclass(frozen=True)
 class Setup:
     essentials: dict[str, str]
-    """The stored state has no meaning under others."""
+    """The choices that must not change, since the stored state would lose its meaning."""
     settings: dict[str, str]
-    """These may change, but seldom do on purpose. The learning rate often does, so it is not among them."""
+    """The choices whose change gets a warning. The learning rate is not among them."""
     frozen: int
     """A checksum of the weights that are not trained, and so not stored."""
 
     @classmethod
     def of(
-        cls, model: OnnxModel, trained: Collection[str], recipe: Recipe, training_mode: bool | None
+        cls, model: OnnxModel, trained: Collection[str], config: StepConfig, training_mode: bool | None
     ) -> "Setup":
         essentials = {
-            "optimizer": type(recipe.optimizer).__name__,
-            "loss": type(recipe.loss).__name__ if recipe.loss else "None",
-            "precision": recipe.precision.name,
-            "accumulate": str(recipe.accumulate),
+            "optimizer": type(config.optimizer).__name__,
+            "loss": type(config.loss).__name__ if config.loss else "None",
+            "precision": config.precision.name,
+            "accumulate": str(config.accumulate),
         }
         settings = {
-            **vars(recipe.optimizer),
-            **(vars(recipe.loss) if recipe.loss else {}),
-            "output": recipe.output,
-            "clip_norm": recipe.clip_norm,
+            **vars(config.optimizer),
+            **(vars(config.loss) if config.loss else {}),
+            "output": config.output,
+            "clip_norm": config.clip_norm,
             "training_mode": training_mode,
         }
         del settings["lr"]

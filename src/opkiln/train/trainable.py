@@ -50,10 +50,12 @@ def select_trainable(graph: OnnxGraph, patterns: Sequence[str] | str | None) -> 
     """A pattern with `*` or `?` chooses among the weights. An exact name may be any float initializer."""
     weights = default_trainable(graph)
     chosen = dict.fromkeys(weights if patterns is None else ())
-    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    for pattern in patterns or ():
         if pattern in graph.initializers and dtypes.is_float(graph.initializers[pattern].dtype):
             chosen[pattern] = None
-        elif matches := [name for name in weights if fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))]:
+        elif matches := _matching(weights, pattern):
             chosen.update(dict.fromkeys(matches))
         else:
             raise InputError(
@@ -62,6 +64,11 @@ def select_trainable(graph: OnnxGraph, patterns: Sequence[str] | str | None) -> 
     if not chosen:
         raise InputError("there is nothing to train: name the float initializers in `trainable`")
     return list(chosen)
+
+
+def _matching(names: list[str], pattern: str) -> list[str]:
+    escaped = pattern.replace("[", "[[]")  # brackets occur in tensors' names, so they are no wildcards
+    return [name for name in names if fnmatch.fnmatchcase(name, escaped)]
 
 
 def _rearranges(node: OnnxNode, position: int) -> bool:
@@ -83,7 +90,7 @@ class _Uses:
                     self.readers[name] = self.readers[node.outputs[0]]
 
     def of(self, name: str) -> Iterator[tuple[OnnxNode, int]]:
-        """Who computes with the tensor, beyond the nodes that only rearrange it, and as which input."""
+        """The nodes that compute with the tensor, and as which input. It looks through rearranging nodes."""
         pending, seen = [name], set()
         while pending:
             for node, position in self.readers[pending.pop()]:
@@ -95,25 +102,26 @@ class _Uses:
 
     def is_weight(self, x: np.ndarray, node: OnnxNode, position: int) -> bool:
         if node.op_type == "Attention":
-            return bool(node.domain) and position in (1, 2)
+            return bool(node.domain) and position in (1, 2)  # Microsoft's has weights; ONNX's own has none
         if node.op_type not in ("Add", "Mul"):
             return position in _WEIGHT_INPUTS.get(node.op_type, ())
-        if x.size == 1:
+        if x.size == 1:  # a plain number, unless it is the bias of a layer with one output
             return node.op_type == "Add" and x.ndim > 0 and self._has_one_output(node.inputs[1 - position])
         values = x.astype(np.float64)
-        if not (np.abs(values) < _MASKED).all() or set(np.unique(values)) == {0, 1}:
+        is_mask = not (np.abs(values) < _MASKED).all() or set(np.unique(values)) == {0, 1}
+        if is_mask:
             return False
         if node.op_type == "Mul":  # a gain; tables such as rotary ones have several long axes
             return x.size == max(x.shape)
-        # A bias or a position embedding, unless it is added to attention's scores and holds nothing.
-        softened = any(reader.op_type == "Softmax" for reader, _ in self.of(node.outputs[0]))
-        return not (softened and x.ndim > 1 and x.size > max(x.shape) and not values.any())
+        # A bias or a position embedding, unless it is a matrix of zeros before a softmax: an empty mask.
+        feeds_softmax = any(reader.op_type == "Softmax" for reader, _ in self.of(node.outputs[0]))
+        is_matrix = x.ndim > 1 and x.size > max(x.shape)
+        return not (feeds_softmax and is_matrix and not values.any())
 
     def _has_one_output(self, name: str) -> bool:
+        """Whether the tensor comes from a MatMul whose weights have a single column."""
         producer = self.graph.producers.get(name)
-        weights = (
-            self.graph.initializers.get(producer.inputs[-1])
-            if producer and producer.op_type == "MatMul"
-            else None
-        )
+        if producer is None or producer.op_type != "MatMul":
+            return False
+        weights = self.graph.initializers.get(producer.inputs[-1])
         return weights is not None and weights.shape[-1:] == (1,)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,14 +23,15 @@ from opkiln.session.program import Program
 from opkiln.session.request import Feeds
 from opkiln.system import interrupts
 from opkiln.train import checkpoint
-from opkiln.train.export import Template
-from opkiln.train.interruption import whole_or_not_at_all
+from opkiln.train.export import ExportTemplate
+from opkiln.train.interruption import atomic_step
 from opkiln.train.modes import in_mode
-from opkiln.train.objective import Fed, open_onnx, output_name
+from opkiln.train.objective import FedInputs, open_onnx, output_name
 from opkiln.train.setup import Setup
-from opkiln.train.step import Call, Key, Recipe
+from opkiln.train.step import StateKey, StepConfig, StepInputs
 from opkiln.train.trainable import select_trainable
 
+T = TypeVar("T")
 PRECISIONS = {"float32": dtypes.float32, "float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
 _FIRST_LOSS_SCALE = 2.0**12
 
@@ -70,11 +71,10 @@ class Trainer:
             and seed >= 0
         ):
             raise InputError("accumulate must be at least 1, clip_norm positive, and seed not negative")
-        loss = (
-            loss if loss is None or isinstance(loss, losses.Loss) else _choose("loss", loss, losses.BY_NAME)
-        )
+        if loss is not None and not isinstance(loss, losses.Loss):
+            loss = _choose("loss", loss, losses.BY_NAME)
         self.model = opened = open_onnx(model)
-        self._recipe = Recipe(
+        self._config = StepConfig(
             output_name(opened, output),
             loss,
             optimizer,
@@ -84,18 +84,18 @@ class Trainer:
         )
         self._training_mode = training_mode
         self._training, self._statistics = in_mode(opened, training_mode)
-        self._serving, _ = in_mode(opened, False)
+        self._inference, _ = in_mode(opened, False)
         self.trainable = [
             name for name in select_trainable(opened.graph, trainable) if name not in self._statistics
         ]
-        self._template = Template(model, {*self.trainable, *self._statistics})
+        self._template = ExportTemplate(model, {*self.trainable, *self._statistics})
         self._backend = make_backend(backend, options or SessionOptions())
-        self._state: dict[Key, Any]
-        self._keep(self._first_state())
+        self._state: dict[StateKey, Any]
+        self._set_state(self._initial_state())
         self.progress = checkpoint.Progress(
             seed, loss_scale=1.0 if precision == "float32" else _FIRST_LOSS_SCALE
         )
-        self._programs: dict[tuple[Fed, str, bool], Program] = {}
+        self._programs: dict[tuple[FedInputs, str, bool], Program] = {}
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
@@ -108,37 +108,39 @@ class Trainer:
         }
 
     @property
-    def optimizer_state(self) -> dict[Key, np.ndarray]:
+    def optimizer_state(self) -> dict[StateKey, np.ndarray]:
         """By (slot, weight's name). On the CPU these are the live arrays, which the next step overwrites."""
-        return {key: on_host(x) for key, x in self._state.items() if key[0] in self._recipe.optimizer.slots}
+        return {key: on_host(x) for key, x in self._state.items() if key[0] in self._config.optimizer.slots}
 
     def step(self, feeds: Feeds, target: Any = None) -> Any:
         """Learns from one batch, and returns its loss before that. After an error, nothing has changed."""
-        recipe, progress = self._recipe, self.progress
-        if (target is None) != (recipe.loss is None):
+        config, progress = self._config, self.progress
+        if (target is None) != (config.loss is None):
             raise InputError(
                 "the loss needs a target" if target is None else "with loss=None there is no target"
             )
-        updates = (progress.batches + 1) % recipe.accumulate == 0
-        scalars = progress.loss_scale, recipe.optimizer.rate(progress.steps), progress.steps + 1
+        updates = (progress.batches + 1) % config.accumulate == 0
+        scalars = progress.loss_scale, config.optimizer.rate(progress.steps), progress.steps + 1
 
-        lower = partial(_lower_step, recipe, self._training, self._statistics, updates)
+        lower = partial(_lower_step, config, self._training, self._statistics, updates)
         kind = "update" if updates else "accumulate"
         program, arguments = self._prepare(kind, lower, feeds, target, scalars)
 
         def learn(plan: Plan) -> np.ndarray:
-            with whole_or_not_at_all():
+            with atomic_step():
                 return self._take_results(plan.run(arguments), updates)
 
         loss = seeded(progress.seed, progress.batches).run(program.with_plan, arguments, learn)
-        return float(loss.sum()) if recipe.loss is None or loss.ndim == 0 else loss
+        return float(loss.sum()) if config.loss is None or loss.ndim == 0 else loss
 
     def evaluate(self, feeds: Feeds, target: Any = None) -> tuple[float | None, np.ndarray]:
         """The loss, if there can be one, and the output, with Dropout and BatchNormalization as in use."""
-        lower = partial(self._recipe.forward, self._serving, also=[])
+        lower = partial(self._config.forward, self._inference, also=[])
         program, arguments = self._prepare("evaluate", lower, feeds, target)
         loss, output = map(on_host, program(arguments))
-        return None if target is None and self._recipe.loss else float(loss.sum()), output
+        if target is None and self._config.loss:
+            return None, output
+        return float(loss.sum()), output
 
     def save(self, path: str | os.PathLike[str], notes: Any = None) -> None:
         """`notes` is anything that JSON can hold. `checkpoint.read_header` gives it back."""
@@ -154,7 +156,7 @@ class Trainer:
         if header.setup:
             self._setup.warn_of_changes(header.setup, Path(path))
         with interrupts.deferred():
-            self._keep(state)
+            self._set_state(state)
             self.progress = header.progress
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -163,14 +165,15 @@ class Trainer:
 
     @cached_property
     def _setup(self) -> Setup:
-        return Setup.of(self.model, {*self.trainable, *self._statistics}, self._recipe, self._training_mode)
+        return Setup.of(self.model, {*self.trainable, *self._statistics}, self._config, self._training_mode)
 
     def _take_results(self, results: list[Any], updates: bool) -> np.ndarray:
         """Keeps a step's new state, counts the step, and returns its loss."""
         loss, finite, *state = results
         self._state = dict(zip(self._state, state, strict=True))
         loss, finite, progress = on_host(loss), on_host(finite), self.progress
-        mixed = self._recipe.precision != dtypes.float32
+        mixed = self._config.precision != dtypes.float32
+        # In mixed precision a gradient that overflows is expected: the step is skipped, and the scale halved.
         if not np.isfinite(loss).all() or not (finite or mixed):
             what = "a gradient" if np.isfinite(loss).all() else f"the loss ({loss.sum()})"
             raise InputError(
@@ -178,21 +181,25 @@ class Trainer:
                 "look for NaN in the data, or lower the learning rate"
             )
         progress.batches += 1
-        progress.steps += bool(updates and finite)
+        if updates and finite:
+            progress.steps += 1
         if updates and mixed:
             progress.adapt_scale(overflowed=not finite)
         return loss
 
-    def _keep(self, state: dict[Key, np.ndarray]) -> None:
+    def _set_state(self, state: dict[StateKey, np.ndarray]) -> None:
         self._state = {key: self._backend.resident(x) for key, x in state.items()}
 
-    def _first_state(self) -> dict[Key, np.ndarray]:
-        state: dict[Key, np.ndarray] = {}
+    def _initial_state(self) -> dict[StateKey, np.ndarray]:
+        state: dict[StateKey, np.ndarray] = {}
         for role, names in (("weight", self.trainable), ("statistic", self._statistics)):
             for name in names:
                 stored = self.model.graph.initializers[name]
                 state[role, name] = np.array(stored, dtypes.arithmetic_type(stored.dtype), order="C")
-        for role in (*self._recipe.optimizer.slots, *(["pending"] if self._recipe.accumulate > 1 else [])):
+        roles = list(self._config.optimizer.slots)
+        if self._config.accumulate > 1:
+            roles.append("pending")
+        for role in roles:
             state.update({(role, name): np.zeros_like(state["weight", name]) for name in self.trainable})
         return state
 
@@ -204,51 +211,56 @@ class Trainer:
         target: Any,
         scalars: Sequence[float] = (),
     ) -> tuple[Program, list[Any]]:
-        """A program and its arguments. `lower` must not hold the trainer, or that would make a cycle."""
-        fed, keys = Fed.of(self.model, feeds), list(self._state)
+        """A program, and its arguments: the feeds, the state, the target if there is one, and the scalars.
+
+        `lower` must not refer to the trainer. That would make a cycle, and keep the weights alive.
+        """
+        fed = FedInputs.of(self.model, feeds)
         takes_gpu = self._backend.is_gpu
-        targets = (
-            []
-            if target is None
-            else [adopt(target) if takes_gpu and is_on_gpu(target) else np.asarray(target)]
-        )
+        has_target = target is not None
+        extras: list[Any] = []
+        if has_target:
+            extras.append(adopt(target) if takes_gpu and is_on_gpu(target) else np.asarray(target))
+        extras += [np.array(number, np.float64) for number in scalars]
 
-        has_target = bool(targets)
-
-        def lower_all(inputs: list[Value]) -> list[Value]:
-            rest = iter(inputs)
-            call = Call(
-                dict(zip(fed.names, rest, strict=False)),
-                dict(zip(keys, rest, strict=False)),
-                next(rest) if has_target else None,
-            )
-            return lower(call, *rest)
-
-        if (key := (fed, kind, has_target)) not in self._programs:
-            declared = [
-                *fed.shapes,
-                *(x.shape for x in self._state.values()),
-                *[None] * (len(targets) + len(scalars)),
-            ]
+        key = fed, kind, has_target
+        if key not in self._programs:
+            declared = [*fed.shapes, *(x.shape for x in self._state.values()), *(None for _ in extras)]
+            lower_all = partial(_lower_arguments, lower, fed.names, list(self._state), has_target)
             self._programs[key] = Program(self._backend, lower_all, declared)
-        numbers = [np.array(number, np.float64) for number in scalars]
-        return self._programs[key], [*fed.arrays(feeds, takes_gpu), *self._state.values(), *targets, *numbers]
+        return self._programs[key], [*fed.arrays(feeds, takes_gpu), *self._state.values(), *extras]
 
 
-def _choose(what: str, name: Any, table: dict[str, Any]) -> Any:
+def _lower_arguments(
+    lower: Callable[..., list[Value]],
+    names: list[str],
+    keys: list[StateKey],
+    has_target: bool,
+    arguments: list[Value],
+) -> list[Value]:
+    """Takes the list that `Trainer._prepare` makes apart again."""
+    remaining = iter(arguments)
+    feeds = {name: next(remaining) for name in names}
+    state = {key: next(remaining) for key in keys}
+    target = next(remaining) if has_target else None
+    scalars = list(remaining)
+    return lower(StepInputs(feeds, state, target), *scalars)
+
+
+def _choose(what: str, name: Any, table: dict[str, T]) -> T:
     if not isinstance(name, str) or name not in table:
         raise InputError(f"there is no {what} {name!r}; choose one of {', '.join(table)}")
     return table[name]
 
 
 def _lower_step(
-    recipe: Recipe,
+    config: StepConfig,
     model: OnnxModel,
     statistics: dict[str, str],
     updates: bool,
-    call: Call,
+    inputs: StepInputs,
     scale: Value,
     rate: Value,
     number: Value,
 ) -> list[Value]:
-    return recipe.step(model, statistics, call, scale, Clock(rate, number) if updates else None)
+    return config.step(model, statistics, inputs, scale, Clock(rate, number) if updates else None)

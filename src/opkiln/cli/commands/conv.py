@@ -20,15 +20,15 @@ from opkiln.cli.display import (
 )
 from opkiln.conv import Direction
 from opkiln.conv.driver import flags, trial
-from opkiln.conv.driver.cases import Case
-from opkiln.conv.driver.sources import Source, read_source
-from opkiln.conv.driver.trial import Outcome, Status
+from opkiln.conv.driver.cases import ConvCase
+from opkiln.conv.driver.sources import ProblemList, read_source
+from opkiln.conv.driver.trial import Outcome, TrialStatus
 from opkiln.files import check_writable, write_whole
 
 OWN_PARSING = {"ignore_unknown_options": True, "allow_extra_args": True}
 """Typer leaves the flags to `conv.driver`, which also reads them from files, and which writes the help."""
 
-_STYLES = {Status.FAILED: "red", Status.REFUSED: "yellow"}
+_STYLES = {TrialStatus.FAILED: "red", TrialStatus.REFUSED: "yellow"}
 _HEADINGS = ("Line", "Problem", "Direction", "Solver", "Time", "GFLOP/s", "Error", "Verdict")
 
 JsonObject = dict[str, Any]
@@ -56,13 +56,13 @@ def conv(context: typer.Context) -> None:
         bad_lines = [{"line": line, "reason": reason} for line, reason in source.bad_lines]
         contents = {"cases": records, "skipped": source.skipped, "bad_lines": bad_lines}
         write_whole(report, json.dumps(contents, indent=1).encode())
-    if any(record.get("status") == Status.FAILED for record in records):
+    if any(record.get("status") == TrialStatus.FAILED for record in records):
         raise typer.Exit(1)
     if source.bad_lines:
         raise typer.Exit(BAD_INPUT)
 
 
-def run_cases(source: Source) -> list[JsonObject]:
+def run_cases(source: ProblemList) -> list[JsonObject]:
     if source.path is None:
         for _, case in source.cases:
             trial.admit(case)
@@ -76,7 +76,7 @@ def run_cases(source: Source) -> list[JsonObject]:
     return records
 
 
-def _run_case(line: int | None, case: Case, template: str) -> JsonObject:
+def _run_case(line: int | None, case: ConvCase, template: str) -> JsonObject:
     outcome = trial.attempt(case)
     row = template.format(line, case.title, case.problem.direction, *_cells(case, outcome))
     print_line(row, _STYLES.get(outcome.status))
@@ -87,7 +87,7 @@ def _run_case(line: int | None, case: Case, template: str) -> JsonObject:
     return _describe(line, case) | _record(case, outcome)
 
 
-def list_solvers(source: Source) -> list[JsonObject]:
+def list_solvers(source: ProblemList) -> list[JsonObject]:
     records = []
     for line, case in source.cases:
         with source.at_line(line):
@@ -95,7 +95,7 @@ def list_solvers(source: Source) -> list[JsonObject]:
     return records
 
 
-def _list_solvers_of(line: int | None, case: Case) -> JsonObject:
+def _list_solvers_of(line: int | None, case: ConvCase) -> JsonObject:
     reports, chosen = trial.solvers_of(case), trial.solver_of(case)
     heading = f"{case.title}, {case.problem.direction}"
     print_line(f"Line {line}: {heading}" if line else heading, "bold")
@@ -113,7 +113,7 @@ def _list_solvers_of(line: int | None, case: Case) -> JsonObject:
     return _describe(line, case) | {"solver": chosen, "solvers": answers}
 
 
-def _row_template(source: Source) -> str:
+def _row_template(source: ProblemList) -> str:
     """A format string for the table's rows. They are printed as they finish, so the widths come first."""
     title_width = max(len(case.title) for _, case in source.cases)
     direction_width = max(map(len, Direction))
@@ -133,7 +133,7 @@ def _row_template(source: Source) -> str:
     return "  ".join(columns)
 
 
-def _cells(case: Case, outcome: Outcome) -> tuple[str, ...]:
+def _cells(case: ConvCase, outcome: Outcome) -> tuple[str, ...]:
     verdict = str(outcome.status)
     if outcome.reason:
         verdict += f": {outcome.reason}"
@@ -148,10 +148,10 @@ def _cells(case: Case, outcome: Outcome) -> tuple[str, ...]:
     )
 
 
-def _print_summary(statuses: Counter[Status], source: Source) -> None:
+def _print_summary(statuses: Counter[TrialStatus], source: ProblemList) -> None:
     total = statuses.total()
-    counts = ", ".join(f"{statuses[status]:,} {status}" for status in Status if statuses[status])
-    style = "bold red" if statuses[Status.FAILED] or source.bad_lines else "bold green"
+    counts = ", ".join(f"{statuses[status]:,} {status}" for status in TrialStatus if statuses[status])
+    style = "bold red" if statuses[TrialStatus.FAILED] or source.bad_lines else "bold green"
     print_line(f"{format_count(total, 'convolution')}: {counts}", style)
     if source.skipped:
         operations = ", ".join(f"{count:,} {name}" for name, count in source.skipped.most_common())
@@ -162,7 +162,7 @@ def _print_summary(statuses: Counter[Status], source: Source) -> None:
         print_line(f"Lines with errors: {', '.join(str(line) for line, _ in source.bad_lines)}", "bold red")
 
 
-def _describe(line: int | None, case: Case) -> JsonObject:
+def _describe(line: int | None, case: ConvCase) -> JsonObject:
     problem = case.problem
     return {
         "line": line,
@@ -173,7 +173,7 @@ def _describe(line: int | None, case: Case) -> JsonObject:
     }
 
 
-def _record(case: Case, outcome: Outcome) -> JsonObject:
+def _record(case: ConvCase, outcome: Outcome) -> JsonObject:
     return {
         **_fields(outcome, "status", "reason", "solver", "seconds", "positions"),
         "gflops": _gigaflops(case, outcome.seconds) if outcome.seconds else None,
@@ -186,5 +186,5 @@ def _fields(holder: object, *names: str) -> JsonObject:
     return {name: getattr(holder, name) for name in names}
 
 
-def _gigaflops(case: Case, seconds: float) -> float:
+def _gigaflops(case: ConvCase, seconds: float) -> float:
     return case.problem.flops / seconds / 1e9

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opkiln.conv.calls import Rounding
 from opkiln.conv.driver.flags import DEFAULTS, TYPE_WORDS, Settings
-from opkiln.conv.execution import Machine
+from opkiln.conv.execution import BackendChoice
 from opkiln.conv.problem import Direction, Problem
 from opkiln.errors import InputError
 from opkiln.graph import DType, dtypes
@@ -29,7 +29,7 @@ _MIOPEN_SOLVER = re.compile(r"(transposed)?conv|gemm|fft", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Case:
+class ConvCase:
     """A problem, and how to run it."""
 
     problem: Problem
@@ -48,13 +48,13 @@ class Case:
     threads: int
 
 
-def cases_of(given: Settings) -> list[Case]:
+def cases_of(given: Settings) -> list[ConvCase]:
     settings = DEFAULTS | given
-    wanted = settings["forw"] or 7
+    wanted = settings["forw"] or 0b111  # 0 asks for every direction
     return [_case(settings, direction) for direction, (bit, _) in _DIRECTIONS.items() if wanted & bit]
 
 
-def _case(settings: Settings, direction: Direction) -> Case:
+def _case(settings: Settings, direction: Direction) -> ConvCase:
     _, tensors = _DIRECTIONS[direction]
     stored = [_axes(settings, f"{tensor}_layout") for tensor in tensors]
     channels_last = _axes(settings, "in_layout").endswith("C")
@@ -62,7 +62,7 @@ def _case(settings: Settings, direction: Direction) -> Case:
     layout = f"N{space}C" if channels_last else f"NC{space}"
     problem = _problem(settings, direction, layout)
     solver, miopen_solver = _solvers(settings)
-    return Case(
+    return ConvCase(
         problem,
         orders=tuple(tuple(map(layout.index, axes)) for axes in stored),
         title=_title(settings, problem),
@@ -80,7 +80,7 @@ def _case(settings: Settings, direction: Direction) -> Case:
 
 def _solvers(settings: Settings) -> tuple[str | None, str | None]:
     """Ours and MIOpen's, of which at most one is named. Any other name is likely a misspelling."""
-    known = Machine(settings["backend"], settings["threads"]).open().solvers
+    known = BackendChoice(settings["backend"], settings["threads"]).open().solvers
     if not (name := settings["solution"]):
         return None, None
     if (ours := name.lower().replace("-", "_")) in known:
@@ -105,7 +105,8 @@ def _problem(settings: Settings, direction: Direction, layout: str) -> Problem:
             if not settings[f"{name}_{axis}"]:
                 raise InputError(f"--{name}_{axis} must be at least 1, not 0")
 
-    operands = _DIRECTIONS[direction][1][:2]
+    _, tensors = _DIRECTIONS[direction]
+    operands = tensors[:2]
     types, element = _TYPES[settings["fp8"]], TYPE_WORDS[settings["type"]]
     stored = {"in": element, "fil": element, "out": settings["dy_type"] or element}
     return Problem(
@@ -136,7 +137,8 @@ def _padding(settings: Settings) -> Ints:
     sizes, filters, strides, dilations = (
         _each_axis(settings, name) for name in ("in", "fil", "conv_stride", "dilation")
     )
-    has_modes = settings["mode"] == "conv" and 1 in (max(dilations), max(filters))
+    is_dilated = max(dilations) != 1 and max(filters) != 1
+    has_modes = settings["mode"] == "conv" and not is_dilated
     if settings["pad_mode"] == "default" or not has_modes:
         return _each_axis(settings, "pad")
     if settings["pad_mode"] == "valid":
@@ -165,23 +167,29 @@ def _axes(settings: Settings, flag: str) -> str:
 def _title(settings: Settings, problem: Problem) -> str:
     """Such as `convfp8 16x128x28x28 k64 f3x3 p1x1`. What is at its default is left out."""
 
-    def by(numbers: Sequence[int]) -> str:
+    def joined(numbers: Sequence[int]) -> str:
         return "x".join(map(str, numbers))
 
     padding = [before for before, _ in problem.padding]
     layouts = [_axes(settings, f"{tensor}_layout") for tensor in _CASTS]
     words = [
         settings["type"],
-        by([settings["batchsize"], settings["in_channels"], *problem.space(problem.x_shape)]),
+        joined([settings["batchsize"], settings["in_channels"], *problem.space(problem.x_shape)]),
         f"k{settings['out_channels']}",
-        f"f{by(problem.space(problem.w_shape))}",
-        f"p{by(padding)}" * any(padding),
-        f"s{by(problem.stride)}" * (max(problem.stride) > 1),
-        f"d{by(problem.dilation)}" * (max(problem.dilation) > 1),
-        f"g{problem.groups}" * (problem.groups > 1),
-        "trans" * problem.transposed,
-        f"+{by(problem.output_padding)}" * any(problem.output_padding),
-        ("/".join(layouts) if len(set(layouts)) > 1 else layouts[0])
-        * any(not layout.startswith("NC") for layout in layouts),
+        f"f{joined(problem.space(problem.w_shape))}",
     ]
-    return " ".join(filter(None, words))
+    if any(padding):
+        words.append(f"p{joined(padding)}")
+    if max(problem.stride) > 1:
+        words.append(f"s{joined(problem.stride)}")
+    if max(problem.dilation) > 1:
+        words.append(f"d{joined(problem.dilation)}")
+    if problem.groups > 1:
+        words.append(f"g{problem.groups}")
+    if problem.transposed:
+        words.append("trans")
+    if any(problem.output_padding):
+        words.append(f"+{joined(problem.output_padding)}")
+    if not all(layout.startswith("NC") for layout in layouts):
+        words.append("/".join(layouts) if len(set(layouts)) > 1 else layouts[0])
+    return " ".join(words)

@@ -37,7 +37,8 @@ class Flag:
 
     @property
     def spellings(self) -> list[str]:
-        return [f"-{self.short}"] * bool(self.short) + [f"--{name}" for name in (self.name, *self.aliases)]
+        long = [f"--{name}" for name in (self.name, *self.aliases)]
+        return [f"-{self.short}", *long] if self.short else long
 
 
 def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -66,7 +67,7 @@ def _solver(text: str) -> str | None:
 
 
 def _each_axis(shorts: str, name: str, default: int, help: str) -> list[Flag]:
-    """Zero is read, since lines of 2-D problems have it for the depth. `Problem` judges the axes in use."""
+    """One flag for each of depth, height and width. They accept 0, which 2-D problems give as their depth."""
     axes = zip(shorts, ("depth", "height", "width"), strict=True)
     return [
         Flag(short, f"{name}_{axis[0]}", _whole(0), default, f"{help}, in {axis}") for short, axis in axes

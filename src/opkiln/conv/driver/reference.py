@@ -1,10 +1,13 @@
 """Convolution in float64, from its definition, at a grid of positions. It shares no code with the kernels.
 
-Every direction sums the terms of one relation between an image, a filter and a feature map:
+Every direction sums the terms of one relation remainders an image, a filter and a feature map:
 
     features[n, g, k, o] ~ image[n, g, c, o * stride + t * dilation - padding] * filter[g, k, c, t]
 
 x is the image and y the features; a transposed convolution swaps the two.
+"image", "features" and "filter" are the tensors' *roles*. n is the batch, g the group, k and c its output and
+input channels, o a position in the features, and t a tap of the filter. A *grid* is a list of positions along
+each axis, and stands for every combination of them.
 """
 
 import itertools
@@ -50,22 +53,21 @@ def sums_at(
     *roles, result = _roles(problem)
     arrays = [grouped(problem, x, role == "filter") for x, role in zip(operands, roles, strict=True)]
     space = _SPACE[: len(problem.stride)]
-    axes = {role: letters + space * (role != "filter") for role, letters in _AXES.items()}
+    # One einsum takes one tap, so the filter has no spatial axes in it.
+    axes = {"image": _AXES["image"] + space, "features": _AXES["features"] + space, "filter": _AXES["filter"]}
     formula = f"{axes[roles[0]]},{axes[roles[1]]}->{axes[result]}"
     sums, magnitudes = np.zeros((2, *map(len, grid)))
 
     for indices in _terms(problem, dict(zip(roles, arrays, strict=True)), result, grid):
-        lengths = {
-            axis: len(index) for role in roles for axis, index in zip(axes[role], indices[role], strict=False)
-        }
+        lengths: dict[str, int] = {}
+        for role in roles:
+            lengths.update(zip(axes[role], map(len, indices[role]), strict=False))
         for block in _blocks(lengths, [axes[role] for role in roles]):
             parts = {role: _within(block, axes[role], indices[role]) for role in axes}
-            factors = [
-                _widened(take(array, parts[role]), round_to).reshape(
-                    [*map(len, parts[role][: len(axes[role])])]
-                )
-                for array, role, round_to in zip(arrays, roles, problem.round_to, strict=True)
-            ]
+            factors = []
+            for array, role, round_to in zip(arrays, roles, problem.round_to, strict=True):
+                shape = [len(index) for index in parts[role][: len(axes[role])]]
+                factors.append(_widened(take(array, parts[role]), round_to).reshape(shape))
             _add(sums, parts[result], np.einsum(formula, *factors, optimize=True))
             _add(magnitudes, parts[result], np.einsum(formula, *map(np.abs, factors), optimize=True))
     return sums, magnitudes
@@ -85,20 +87,19 @@ def _terms(
     problem: Problem, operands: dict[str, np.ndarray], result: str, grid: Sequence[np.ndarray]
 ) -> Iterator[dict[str, list[Index]]]:
     """For each tap of the filter, the positions that meet: in each operand, and within the result's grid."""
-    outer: dict[str, Index] = {
-        axis: range(size)
-        for role, x in operands.items()
-        for axis, size in zip(_AXES[role], x.shape, strict=False)
-    }
-    outer |= zip(_AXES[result], grid, strict=False)
+    # The three leading axes of each tensor: in full if they are summed over, and else the grid's positions.
+    outer: dict[str, Index] = {}
+    for role, x in operands.items():
+        outer.update(zip(_AXES[role], map(range, x.shape), strict=False))
+    outer.update(zip(_AXES[result], grid, strict=False))
     leading: dict[str, list[Index]] = {role: [outer[axis] for axis in _AXES[role]] for role in operands}
     leading[result] = [range(len(index)) for index in grid[:3]]
-    along = [list(_meetings(problem, axis, result, picked)) for axis, picked in enumerate(grid[3:])]
-    for meetings in itertools.product(*along):
-        yield {role: [*leading[role], *(meeting[role] for meeting in meetings)] for role in _AXES}
+    along = [list(_terms_along(problem, axis, result, sampled)) for axis, sampled in enumerate(grid[3:])]
+    for per_axis in itertools.product(*along):
+        yield {role: [*leading[role], *(positions[role] for positions in per_axis)] for role in _AXES}
 
 
-def _meetings(problem: Problem, axis: int, result: str, picked: np.ndarray) -> Iterator[dict[str, Index]]:
+def _terms_along(problem: Problem, axis: int, result: str, sampled: np.ndarray) -> Iterator[dict[str, Index]]:
     """`_terms` along one spatial axis. Taps that meet only padding are left out."""
     image, features, taps = (
         problem.space(s)[axis] for s in (problem.x_shape, problem.y_shape, problem.w_shape)
@@ -106,22 +107,24 @@ def _meetings(problem: Problem, axis: int, result: str, picked: np.ndarray) -> I
     if problem.transposed:
         image, features = features, image
     stride = problem.stride[axis]
-    for slot, tap in enumerate(picked.tolist() if result == "filter" else range(taps)):
+    for index_in_grid, tap in enumerate(sampled.tolist() if result == "filter" else range(taps)):
         offset = tap * problem.dilation[axis] - problem.padding[axis][0]
-        first, end = max(0, -(offset // stride)), min(features, (image - 1 - offset) // stride + 1)
-        meeting: dict[str, Index] = {"filter": range(slot, slot + 1)}
+        # The features from `first` to `end` are those for which this tap lies inside the image.
+        first = max(0, -(offset // stride))
+        end = min(features, (image - 1 - offset) // stride + 1)
+        positions: dict[str, Index] = {"filter": range(index_in_grid, index_in_grid + 1)}
         if result == "filter":
-            meeting["features"] = range(first, end)
-            meeting["image"] = range(first * stride + offset, end * stride + offset, stride)
+            positions["features"] = range(first, end)
+            positions["image"] = range(first * stride + offset, end * stride + offset, stride)
         elif result == "features":
-            (slots,) = np.nonzero((first <= picked) & (picked < end))
-            meeting |= {"features": slots, "image": picked[slots] * stride + offset}
+            (in_grid,) = np.nonzero((first <= sampled) & (sampled < end))
+            positions |= {"features": in_grid, "image": sampled[in_grid] * stride + offset}
         else:
-            places, between = np.divmod(picked - offset, stride)
-            (slots,) = np.nonzero((between == 0) & (first <= places) & (places < end))
-            meeting |= {"features": places[slots], "image": slots}
-        if len(meeting["image"]):
-            yield meeting
+            places, remainders = np.divmod(sampled - offset, stride)
+            (in_grid,) = np.nonzero((remainders == 0) & (first <= places) & (places < end))
+            positions |= {"features": places[in_grid], "image": in_grid}
+        if len(positions["image"]):
+            yield positions
 
 
 def _blocks(lengths: dict[str, int], operand_axes: Sequence[str]) -> Iterator[dict[str, slice]]:
@@ -129,7 +132,7 @@ def _blocks(lengths: dict[str, int], operand_axes: Sequence[str]) -> Iterator[di
     steps = dict(lengths)
     for axes in operand_axes:
         while math.prod(steps[axis] for axis in axes) > BLOCK:
-            longest = max(axes, key=steps.__getitem__)
+            longest = max(axes, key=lambda axis: steps[axis])
             steps[longest] = (steps[longest] + 1) // 2
     cuts = [[slice(i, i + step) for i in range(0, lengths[axis], step)] for axis, step in steps.items()]
     return (dict(zip(steps, block, strict=True)) for block in itertools.product(*cuts))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opkiln.conv.driver import flags, tables
-from opkiln.conv.driver.cases import Case, cases_of
+from opkiln.conv.driver.cases import ConvCase, cases_of
 from opkiln.conv.driver.flags import TYPE_WORDS, Settings
 from opkiln.errors import InputError, OpkilnError
 
@@ -25,10 +25,12 @@ Lines = list[tuple[int, str]]
 
 
 @dataclass
-class Source:
+class ProblemList:
+    """What a command or a file holds: its cases, and the lines that gave none."""
+
     path: Path | None = None
     """None for a single command."""
-    cases: list[tuple[int | None, Case]] = field(default_factory=list)
+    cases: list[tuple[int | None, ConvCase]] = field(default_factory=list)
     """Each with the number of its line."""
     skipped: Counter[str] = field(default_factory=Counter)
     """How many lines there are of each of MIOpenDriver's other operations."""
@@ -52,7 +54,7 @@ class Source:
         return [f"{self.path}, line {number}: {reason}" for number, reason in self.bad_lines]
 
 
-def read_source(given: Settings, words: Sequence[str]) -> Source:
+def read_source(given: Settings, words: Sequence[str]) -> ProblemList:
     """`words` are the arguments that are no flags: a type, a file, or both."""
     if words and Path(words[0]).name in ("MIOpenDriver", "MIOpenDriver.exe"):
         words = words[1:]
@@ -68,15 +70,15 @@ def read_source(given: Settings, words: Sequence[str]) -> Source:
         given = given | {"type": types[0]}
     if paths:
         return read_file(paths[0], given)
-    return Source(cases=[(None, case) for case in cases_of(given)])
+    return ProblemList(cases=[(None, case) for case in cases_of(given)])
 
 
-def read_file(path: Path, overrides: Settings) -> Source:
+def read_file(path: Path, overrides: Settings) -> ProblemList:
     # Flags and numbers are ASCII, whatever comments and titles are in.
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text")
-    source, lines = Source(path), _lines(text)
+    source, lines = ProblemList(path), _lines(text)
     commands = [(number, line) for number, line in lines if _COMMAND.search(line)]
     if commands:
         # A log holds much besides commands. Anywhere else, such a line is a mistake.
@@ -100,13 +102,15 @@ def _lines(text: str) -> Lines:
     continued = False
     for number, raw in enumerate(text.split("\n"), 1):
         line = _COMMENT.sub("", raw)
-        start, before = lines.pop() if continued else (number, "")
+        start, so_far = lines.pop() if continued else (number, "")
         continued = line.rstrip().endswith("\\")
-        lines.append((start, before + (line.rstrip()[:-1] + " " if continued else line)))
+        if continued:
+            line = line.rstrip().removesuffix("\\") + " "
+        lines.append((start, so_far + line))
     return [(number, line) for number, line in lines if line.strip()]
 
 
-def _read_commands(source: Source, lines: Lines, overrides: Settings) -> None:
+def _read_commands(source: ProblemList, lines: Lines, overrides: Settings) -> None:
     for number, line in lines:
         with _reading(source, number):
             operation, *words = shlex.split(_PROGRAM.split(line)[-1]) or [""]
@@ -128,12 +132,13 @@ def _read_flags(words: Sequence[str]) -> Settings:
     settings, others = flags.parse(words)
     if others:
         raise InputError(f"{others[0]!r} is not a flag, nor the value of one")
-    for name in settings.keys() - flags.FLAGS.keys():
-        raise InputError(f"--{name} is for the whole run: give it on the command line")
+    for name in settings:
+        if name not in flags.FLAGS:
+            raise InputError(f"--{name} is for the whole run: give it on the command line")
     return settings
 
 
-def _read_table(source: Source, lines: Lines, overrides: Settings) -> None:
+def _read_table(source: ProblemList, lines: Lines, overrides: Settings) -> None:
     table = None
     for number, line in lines:
         with _reading(source, number):
@@ -149,7 +154,7 @@ def _read_table(source: Source, lines: Lines, overrides: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _reading(source: Source, number: int) -> Iterator[None]:
+def _reading(source: ProblemList, number: int) -> Iterator[None]:
     with source.at_line(number):
         try:
             yield

@@ -15,7 +15,7 @@ _SIZES = {
     "y": "fil_h",
     "x": "fil_w",
 }
-"""No default would be a fair guess at these."""
+"""The columns that every row needs, and their flags."""
 _LAYOUTS = ("in_layout", "fil_layout", "out_layout")
 _COLUMNS = {
     **{name: name for name in (*FLAGS, "type", "layout")},
@@ -66,7 +66,7 @@ class Table:
         self._sizes_above: list[list[int]] = []
 
     def is_summary(self, line: str) -> bool:
-        """Whether a row only sums up those above: by its label, or in any language by its numbers."""
+        """Whether a row is a total: it is labelled so, or its sizes are the sums of those above."""
         cells = _cells(line, self._delimiter)
         if any(map(_TOTAL.fullmatch, cells)) or any(map(_STATISTIC.fullmatch, self._size_cells(cells))):
             return True
@@ -90,7 +90,8 @@ class Table:
         settings |= self._overrides
         needed = _SIZES | {"d": "in_d", "z": "fil_d"}
         unused = {1: "dzhy", 2: "dz", 3: ""}[settings["spatial_dim"]]
-        if missing := [c for c, name in needed.items() if name not in settings and c not in unused]:
+        missing = [column for column, flag in needed.items() if flag not in settings and column not in unused]
+        if missing:
             raise InputError(f"the row has no value for {', '.join(missing)}")
         return settings
 

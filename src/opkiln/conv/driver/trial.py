@@ -10,9 +10,9 @@ import numpy as np
 
 from opkiln import conv
 from opkiln.conv import memory
-from opkiln.conv.driver.cases import Case
+from opkiln.conv.driver.cases import ConvCase
 from opkiln.conv.driver.verification import mean_depth, verify
-from opkiln.conv.execution import Machine, execution
+from opkiln.conv.execution import BackendChoice, execution
 from opkiln.conv.problem import Problem
 from opkiln.conv.samples import random_operand
 from opkiln.errors import ResourceError, UnsupportedError
@@ -26,7 +26,7 @@ LONG_FLOPS = 5e11
 """Beside a call this long, compiling and cold caches are lost in the noise."""
 
 
-class Status(enum.StrEnum):
+class TrialStatus(enum.StrEnum):
     VERIFIED = "verified"
     UNVERIFIED = "unverified"
     REFUSED = "refused"
@@ -35,7 +35,7 @@ class Status(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Outcome:
-    status: Status
+    status: TrialStatus
     reason: str | None = None
     solver: str | None = None
     seconds: float | None = None
@@ -46,51 +46,48 @@ class Outcome:
     """Of a search."""
 
 
-def admit(case: Case) -> None:
+def admit(case: ConvCase) -> None:
     """Raises if the case does not fit in memory, or asks for a solver that does not apply."""
     problem = case.problem
     tensors = problem.operand_bytes + problem.result_bytes
     memory.require(tensors)
-    workspaces = [execution(problem, Machine(case.backend, case.threads), case.solver).workspace()]
+    workspaces = [execution(problem, BackendChoice(case.backend, case.threads), case.solver).workspace()]
     if case.search:
         workspaces += [report.workspace or 0 for report in solvers_of(case)]
     memory.require(tensors + max(workspaces))
 
 
-def solvers_of(case: Case) -> list[conv.SolverReport]:
+def solvers_of(case: ConvCase) -> list[conv.SolverReport]:
     return conv.solvers(case.problem, backend=case.backend, threads=case.threads)
 
 
-def solver_of(case: Case) -> str:
+def solver_of(case: ConvCase) -> str:
     return case.solver or conv.choose(case.problem, backend=case.backend, threads=case.threads)
 
 
-def attempt(case: Case) -> Outcome:
+def attempt(case: ConvCase) -> Outcome:
     try:
         admit(case)
         return _run(case)
     except (ResourceError, UnsupportedError) as error:
-        return Outcome(Status.REFUSED, str(error))
+        return Outcome(TrialStatus.REFUSED, str(error))
     except MemoryError:
-        return Outcome(Status.REFUSED, "out of memory")
+        return Outcome(TrialStatus.REFUSED, "out of memory")
 
 
 def scale_of(problem: Problem) -> float:
     """A power of two that brings sums near unit variance, so that they neither saturate nor vanish."""
     if problem.out_dtype == dtypes.int32:
         return 1.0
-    variance = (256**2 / 12) ** 2 if problem.operand_types[0] == dtypes.int8 else 1
+    int8_variance = 256**2 / 12
+    variance = int8_variance**2 if problem.operand_types[0] == dtypes.int8 else 1
     return 2.0 ** -round(math.log2(mean_depth(problem) * variance) / 2)
 
 
-def _run(case: Case) -> Outcome:
-    problem, (*orders, result_order) = case.problem, case.orders
-    first, second = (
-        _unpermuted(random_operand(_permuted(shape, order), dtype, 2 * case.seed + index), order)
-        for index, (shape, dtype, order) in enumerate(
-            zip(problem.operand_shapes, problem.operand_types, orders, strict=True)
-        )
-    )
+def _run(case: ConvCase) -> Outcome:
+    problem = case.problem
+    first, second = _operand(case, 0), _operand(case, 1)
+    result_order = case.orders[2]
     stored = np.empty(_permuted(problem.result_shape, result_order), problem.out_dtype)
     out = _unpermuted(stored, result_order)
     timings = []
@@ -116,15 +113,23 @@ def _run(case: Case) -> Outcome:
     stored.view(f"u{stored.itemsize}").fill(_unwritten(stored.dtype))
     seconds = _best_time(call, case)
     if not case.verify:
-        return Outcome(Status.UNVERIFIED, None, solver, seconds, timings=tuple(timings))
+        return Outcome(TrialStatus.UNVERIFIED, None, solver, seconds, timings=tuple(timings))
     verdict = verify(
         problem, (first, second), out, scale=scale, rounding=case.rounding, solver=solver, seed=case.seed
     )
-    status = Status.FAILED if verdict.failure else Status.VERIFIED
+    status = TrialStatus.FAILED if verdict.failure else TrialStatus.VERIFIED
     return Outcome(status, verdict.failure, solver, seconds, verdict.error, verdict.positions, tuple(timings))
 
 
-def _best_time(call: Callable[[], None], case: Case) -> float:
+def _operand(case: ConvCase, index: int) -> np.ndarray:
+    """Random, with the problem's shape, and stored in the case's layout."""
+    shape, dtype = case.problem.operand_shapes[index], case.problem.operand_types[index]
+    order = case.orders[index]
+    stored = random_operand(_permuted(shape, order), dtype, seed=2 * case.seed + index)
+    return _unpermuted(stored, order)
+
+
+def _best_time(call: Callable[[], None], case: ConvCase) -> float:
     is_long = case.problem.flops >= LONG_FLOPS
     if not is_long:
         call()

@@ -1,4 +1,4 @@
-"""Holding a result to the float64 reference: where to look, and how far off it may be."""
+"""Comparing a result with the float64 reference: at which positions, and to what tolerance."""
 
 import math
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ LEAST_ALONG_AN_AXIS = 3
 
 _ROUNDOFF = 2.0**-24
 _SUMMATION = 16 * _ROUNDOFF
-"""Of the sum of |terms|. With random signs, float32 errs by about half a roundoff of it at any depth."""
+"""The error allowed relative to the sum of |terms|. With random signs, about half a roundoff is usual."""
 _WINOGRAD = 4e-6
-"""Of the largest result: the transforms spread the error of large values over a tile."""
+"""Relative to the largest result, since the transforms spread the error of large values over a tile."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,14 @@ def sample(shape: Sequence[int], depth: float, is_filter: bool, seed: int) -> li
         longest = counts.index(max(counts))
         counts[longest] = max(counts[longest] * 3 // 4, LEAST_ALONG_AN_AXIS)
     rng = np.random.default_rng(seed)
-    return [
-        np.arange(size)
-        if count == size
-        else np.concatenate([[0], 1 + np.sort(rng.choice(size - 2, count - 2, replace=False)), [size - 1]])
-        for size, count in zip(shape, counts, strict=True)
-    ]
+    grid = []
+    for size, count in zip(shape, counts, strict=True):
+        if count == size:
+            grid.append(np.arange(size))
+        else:
+            inner = 1 + np.sort(rng.choice(size - 2, count - 2, replace=False))
+            grid.append(np.concatenate([[0], inner, [size - 1]]))
+    return grid
 
 
 def _summation_error(
@@ -131,6 +133,7 @@ def _extremes(array: np.ndarray) -> np.ndarray:
 
 
 def _ungrouped(problem: Problem, shape: Sequence[int], place: Sequence[int]) -> list[int]:
+    """An index into the `grouped` result, as one into the caller's array."""
     axis = 0 if problem.direction == Direction.BACKWARD_WEIGHTS else 1
     merged = [*place[:axis], place[axis] * shape[axis + 1] + place[axis + 1], *place[axis + 2 :]]
     outer, channel, *space = merged

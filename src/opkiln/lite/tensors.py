@@ -21,7 +21,7 @@ _to_text = np.vectorize(lambda x: x.decode(errors="surrogateescape") if isinstan
 _to_bytes = np.vectorize(lambda x: x.encode(errors="surrogateescape"), "O")
 
 
-class Workspace:
+class SubgraphTensors:
     """`state` belongs to the whole interpreter, since signatures share their resource variables."""
 
     def __init__(
@@ -29,9 +29,8 @@ class Workspace:
     ) -> None:
         self.graph = graph = file.subgraphs[number]
         self._file, self._number, self._backend, self._state = file, number, backend, state
-        self._produced = list(
-            dict.fromkeys([*graph.outputs, *(i for x in graph.operations for i in x.outputs)])
-        )
+        computed = [index for operation in graph.operations for index in operation.outputs]
+        self._produced = list(dict.fromkeys([*graph.outputs, *computed]))
         self._fetched = self._produced if keeps_all else graph.outputs
         self._variables = {i: variable_key(number, i) for i, x in enumerate(graph.tensors) if x.is_variable}
         self._shapes = {index: info.shape for index, info in enumerate(graph.tensors)}
@@ -58,14 +57,16 @@ class Workspace:
             return
         signature = info.shape_signature
         fits = len(shape) == len(signature) and all(
-            b in (a, -1) for a, b in zip(shape, signature, strict=True)
+            allowed in (size, -1) for size, allowed in zip(shape, signature, strict=True)
         )
         if min(shape, default=0) < 0 or (strict and not fits):
             rule = f"only the dims at -1 in {list(signature)} may change" if strict else "a dim is negative"
             raise InputError(f"cannot resize input {info.name!r} to {list(shape)}: {rule}")
         # A dim that has changed once stays symbolic, so that its next size compiles nothing.
         before = self._declared[index] if len(shape) == len(self._declared[index]) else [None] * len(shape)
-        self._declared[index] = tuple(b if a == b else None for a, b in zip(shape, before, strict=True))
+        self._declared[index] = tuple(
+            old if new == old else None for new, old in zip(shape, before, strict=True)
+        )
         self._shapes[index], self._program = shape, None
 
     def allocate(self) -> None:
@@ -89,7 +90,7 @@ class Workspace:
     def invoke(self) -> None:
         if self._program is None:
             raise InputError("the model is not ready to invoke: call allocate_tensors() first")
-        arguments = [*self._inputs.values(), *map(self._state.__getitem__, self._state_keys)]
+        arguments = [*self._inputs.values(), *[self._state[key] for key in self._state_keys]]
         try:
             results = self._program(arguments)
         except (OpkilnError, MemoryError) as error:
