@@ -8,10 +8,10 @@ standard deviations all reach us as a root of such a sum.
 from opkiln import ops
 from opkiln.graph import Value
 
-_LONGEST_FORMULA = 10
+_MAX_DEPTH = 10
 
 
-def is_sum_of_powers(x: Value, depth: int = _LONGEST_FORMULA) -> bool:
+def is_sum_of_powers(x: Value, depth: int = _MAX_DEPTH) -> bool:
     """Whether `x` adds up or averages terms such as `z * z` and `abs(z) ** p`."""
     if depth == 0:
         return False

@@ -13,7 +13,8 @@ def through_pair(node: Node, grad: Value) -> list[tuple[Value, Value]] | None:
     match node.op, node.inputs[0].op:
         case ops.Elementwise("atan"), ops.Elementwise("div"):
             a, b = node.inputs[0].inputs
-            return list(zip((a, b), angle_gradients(*map(ops.widen, (grad, a, b))), strict=True))
+            of_a, of_b = angle_gradients(ops.widen(grad), ops.widen(a), ops.widen(b))
+            return [(a, of_a), (b, of_b)]
         case ops.Elementwise("log"), ops.Elementwise("sigmoid"):
             (x,) = node.inputs[0].inputs
             return [(x, ops.widen(grad) * ops.sigmoid(-ops.widen(x)))]

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
 from opkiln import ops
@@ -14,7 +13,7 @@ from opkiln.graph import Shape, Value
 from opkiln.ops.views import window
 
 
-def _turned(matrix: Value) -> Value:
+def _transposed(matrix: Value) -> Value:
     return ops.move_axis(matrix, -1, -2)
 
 
@@ -23,10 +22,10 @@ def matmul(op: ops.MatMul, backward: Backward) -> list[Value]:
     (a, b), grad = backward.inputs, backward.grad
     if b.rank == 2:  # one product over all rows, rather than a sum over the batch
         return [
-            ops.matmul(grad, _turned(b)),
-            ops.matmul(_turned(ops.flatten(a, 0, -1)), ops.flatten(grad, 0, -1)),
+            ops.matmul(grad, _transposed(b)),
+            ops.matmul(_transposed(ops.flatten(a, 0, -1)), ops.flatten(grad, 0, -1)),
         ]
-    return [ops.matmul(grad, _turned(b)), ops.matmul(_turned(a), grad)]
+    return [ops.matmul(grad, _transposed(b)), ops.matmul(_transposed(a), grad)]
 
 
 def _geometry(op: ops.Window, **changes: Any) -> dict[str, Any]:
@@ -42,12 +41,8 @@ def _taps(op: ops.Window, padded: Value, places: Shape) -> Iterator[tuple[Shape,
     """For each tap: where it starts in the padded image, and the cells that it sees."""
     for tap in itertools.product(*map(range, op.size)):
         starts = tuple(i * dilation for i, dilation in zip(tap, op.dilations, strict=True))
-        yield (
-            starts,
-            window(
-                padded, (0, *starts, 0), (padded.shape[0], *places, padded.shape[-1]), (1, *op.strides, 1)
-            ),
-        )
+        sizes = padded.shape[0], *places, padded.shape[-1]
+        yield starts, window(padded, (0, *starts, 0), sizes, (1, *op.strides, 1))
 
 
 def _pad_image(op: ops.Window, image: Value, fill: float = 0) -> Value:
@@ -78,11 +73,13 @@ def conv(op: ops.Conv, backward: Backward) -> list[Value | None]:
 @rule(ops.ConvTranspose)
 def conv_transpose(op: ops.ConvTranspose, backward: Backward) -> list[Value]:
     """It is a convolution's image gradient, so its own are that convolution and its filter gradient."""
-    (image, filters), none = backward.inputs, (0,) * len(op.size)
-    uncut, plain = _pad_image(op, backward.grad), dataclasses.replace(op, before=none, after=none)
+    image, filters = backward.inputs
+    no_padding = (0,) * len(op.size)
+    uncropped = _pad_image(op, backward.grad)
+    plain = dataclasses.replace(op, before=no_padding, after=no_padding)
     return [
-        ops.conv(uncut, ops.reversed_filters(filters, op.groups), op.groups, **_geometry(plain)),
-        ops.reversed_filters(conv_filter_gradient(plain, op.groups, uncut, image), op.groups),
+        ops.conv(uncropped, ops.reversed_filters(filters, op.groups), op.groups, **_geometry(plain)),
+        ops.reversed_filters(conv_filter_gradient(plain, op.groups, uncropped, image), op.groups),
     ]
 
 
@@ -99,14 +96,16 @@ def filter_gradient(op: ops.ConvFilterGradient, backward: Backward) -> list[Valu
 def pool(op: ops.Pool, backward: Backward) -> list[Value]:
     """A maximum's gradient goes to the first cell that has it, and never to the padding."""
     (image,), grad = backward.inputs, ops.widen(backward.grad)
-    padded = _pad_image(op, ops.widen(image), math.nan)  # which equals no maximum, not even -inf
+    padded = _pad_image(op, ops.widen(image), math.nan)  # NaN equals no maximum, not even -inf
     parts, taken = [], ops.constant(False)
     for starts, cells in _taps(op, padded, grad.shape[1:-1]):
         part = grad
         if op.function == "max":
             wins = ops.equal(cells, ops.widen(backward.result))
-            part, taken = ops.where(wins & ~taken, grad, 0), taken | wins
+            part = ops.where(wins & ~taken, grad, 0)
+            taken |= wins
         for axis, (start, stride) in enumerate(zip(starts, op.strides, strict=True), 1):
             part = spread(part, axis, start, stride, padded.shape[axis])
         parts.append(part)
-    return [window(reduce(Value.__add__, parts), (0, *op.before, 0), image.shape, (1,) * image.rank)]
+    total = sum(parts[1:], parts[0])
+    return [window(total, (0, *op.before, 0), image.shape, (1,) * image.rank)]

@@ -16,9 +16,11 @@ def reduce(op: ops.Reduce, backward: Backward) -> list[Value]:
     def over_axes(function: str, y: Value) -> Value:
         return ops.reduce(function, y, op.axes, keepdims=True)
 
-    if op.function == "mul":  # the product of the other factors, which takes care where some are zero
+    if op.function == "mul":
+        # The slope is the product of the other factors. Zeros cannot be divided out, so they are counted.
         factors, zeros = ops.where(ops.equal(x, 0), 1, x), ops.cast(ops.equal(x, 0), dtypes.int64)
-        return [ops.where(over_axes("add", zeros) > zeros, 0, grad * over_axes("mul", factors) / factors)]
+        another_is_zero = over_axes("add", zeros) > zeros
+        return [ops.where(another_is_zero, 0, grad * over_axes("mul", factors) / factors)]
     winners = ops.cast(ops.equal(x, ops.widen(backward.result)), grad.dtype)
     return [winners * (grad / over_axes("add", winners))]
 
@@ -32,7 +34,8 @@ def accumulate(op: ops.Accumulate, backward: Backward) -> list[Value]:
     x, grad = ops.widen(backward.inputs[0]), ops.widen(backward.grad)
     if op.function == "add":
         return [_sums_from_the_end(grad)]
-    # Before the first zero, divide the factor out. That zero is left out, and later factors do nothing.
+    # A factor before the first zero can be divided out of the running products. For that zero, they are
+    # computed again without it. Later factors have no effect.
     is_zero = ops.equal(x, 0)
     zeros = ops.accumulate("add", ops.cast(is_zero, dtypes.int64), -1)
     first_zero = is_zero & ops.equal(zeros, 1)
@@ -48,16 +51,16 @@ def softmax(op: ops.Softmax, backward: Backward) -> list[Value]:
         result = grad - ops.exp(y) * ops.reduce("add", grad, [-1], keepdims=True)
     else:
         result = y * (grad - ops.reduce("add", grad * y, [-1], keepdims=True))
-    if _is_selected(grad):
-        # A wholly masked row gives NaN, which attention replaces by zeros. Only the scores tell such a row
-        # from one that is NaN by accident, and must stay so.
+    if _comes_from_where(grad):
+        # A wholly masked row is NaN, which attention replaces by zeros, so its gradient must be 0. Its scores
+        # are all -inf. A row that is NaN for any other reason keeps its NaN gradient.
         masked = ops.equal(ops.widen(backward.inputs[0]), -math.inf)
         result = ops.where(masked & ops.equal(grad, 0), 0, result)
     return [result]
 
 
-def _is_selected(grad: Value) -> bool:
-    """Whether a `Where` may have discarded part of the result. Other models need not keep their scores."""
+def _comes_from_where(grad: Value) -> bool:
+    """Whether a `Where` follows the softmax. Only then are the scores kept for the backward pass."""
     while isinstance(grad.op, ops.View | ops.Cast):
         grad = grad.inputs[0]
     return isinstance(grad.op, ops.Where)

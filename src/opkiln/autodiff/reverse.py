@@ -1,4 +1,14 @@
-"""The table of gradient rules, and the walk that applies them."""
+"""The table of gradient rules, and the walk that applies them.
+
+A rule builds the gradients of a node's inputs from that of its result:
+
+    @rule(ops.Transpose)
+    def transpose(op: ops.Transpose, backward: Backward) -> list[Value]:
+        return [ops.transpose(backward.grad, inverse(op.perm))]
+
+`gradients` visits the nodes from last to first. It undoes any broadcasting, and adds up the gradients of a
+value that several nodes read. A value is *active* if it depends on one whose gradient is asked for.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +47,7 @@ class Backward:
 
 
 Rule = Callable[[Any, Backward], Sequence[Value | None]]
-"""(operation, backward) -> a gradient for each leading input, with the broadcast shape if it likes."""
+"""Gives a gradient, or None, for each input. It may stop early, and need not undo broadcasting."""
 
 RULES: dict[type[Op], Rule] = {}
 R = TypeVar("R", bound=Rule)
@@ -62,8 +72,10 @@ def gradients(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> lis
     totals: dict[Value, Value] = {}
 
     def add(x: Value, grad: Value | None) -> None:
-        if grad is not None and x in active:
-            totals[x] = totals[x] + sum_to(grad, x) if x in totals else sum_to(grad, x)
+        if grad is None or x not in active:
+            return
+        grad = sum_to(grad, x)
+        totals[x] = totals[x] + grad if x in totals else grad
 
     for result, seed in seeds:
         add(result, seed)
@@ -118,7 +130,7 @@ def sum_to(grad: Value, x: Value) -> Value:
 
 @dataclass(frozen=True)
 class Distinct(ops.Composite):
-    """The same elements as a value of its own, which no folding or sharing confuses with its input."""
+    """The identity, as a node that is never folded or shared, so that its result has its own gradient."""
 
     foldable = False
 
@@ -141,12 +153,19 @@ def _through_distinct(op: Distinct, backward: Backward) -> list[Value]:
 
 def require_paths(result: Value, wrt: Mapping[str, Value]) -> None:
     """Refuses a value that affects `result` only through integers, such as a quantized tensor's."""
-    # For each value that the result depends on: the node that blocks its way there, unless some way is free.
+    # For each value that the result depends on: None if a gradient reaches it, or else a node that stops one.
     blockers: dict[Value, Node | None] = {result: None}
     for node in reversed(ancestors([result])):
         onward = [blockers[x] for x in node.outputs if x in blockers and _carries_gradient(x)]
-        blocker = node if not onward else None if None in onward else onward[0]
-        blockers.update((x, blocker) for x in node.inputs if blocker is None or x not in blockers)
+        if not onward:
+            blocker: Node | None = node
+        elif None in onward:
+            blocker = None
+        else:
+            blocker = onward[0]
+        for x in node.inputs:
+            if blocker is None or x not in blockers:
+                blockers[x] = blocker
     for name, x in wrt.items():
         if blocker := blockers.get(x):
             message = (

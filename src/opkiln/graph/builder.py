@@ -44,7 +44,7 @@ class Specialiser(Protocol):
 
 
 class NotStatic(Exception):
-    """The body of a native loop asked for a value that may change from pass to pass."""
+    """The body of a native loop asked for a value that may change from one iteration to the next."""
 
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -125,8 +125,8 @@ class Builder:
         return intercepted or self.node(op, *inputs).output
 
     def node(self, op: Op, *inputs: Value) -> Node:
-        if op.foldable and (twin := self._shared.get((op, inputs))):
-            return twin
+        if op.foldable and (equal_node := self._shared.get((op, inputs))):
+            return equal_node
         node = Node(op, inputs, self.sources)
         if inputs and _is_small_constant(node):
             (result,) = run_node(node, [evaluate(x) for x in inputs], dims.example)
@@ -134,11 +134,11 @@ class Builder:
         return self.add(node)
 
     def add(self, node: Node) -> Node:
-        """Append a node that exists already, or return its twin."""
+        """Append a node that exists already, or return an equal one that was added before."""
         if node.op.foldable:
-            twin = self._shared.setdefault((node.op, node.inputs), node)
-            if twin is not node:
-                return twin
+            equal_node = self._shared.setdefault((node.op, node.inputs), node)
+            if equal_node is not node:
+                return equal_node
         self.nodes.append(node)
         return node
 
@@ -156,9 +156,9 @@ class Builder:
         # Exports reuse a name for dims that differ, so a name is shared only while the sizes agree.
         if (declared, example) not in self._named:
             symbol = dims.symbol(declared, example)
-            for (name, _), namesake in self._named.items():
+            for (name, _), earlier in self._named.items():
                 if name == declared:
-                    self.guards.equal(symbol, namesake)  # a call in which they agree gets its own plan
+                    self.guards.equal(symbol, earlier)  # a call in which they agree gets its own plan
             self._named[declared, example] = symbol
         return self._named[declared, example]
 

@@ -11,6 +11,9 @@ n
 
 Every symbol carries the value that it had in the call for which the graph is being built, its
 *example*. To branch on a dim, ask `Guards`, which answers from the examples and records the question.
+
+An *atom* is a symbol, or an *opaque* function of dims that is no polynomial, such as `n // 3`. A *monomial*
+is a product of atoms. An `Expr` maps each monomial to its coefficient: `2*h*w + 1` is `{(w, h): 2, (): 1}`.
 """
 
 from __future__ import annotations
@@ -128,8 +131,10 @@ class Expr:
         return _polynomial(total)
 
     def _scaled(self, factor: int) -> Dim:
-        if factor in (0, 1):
-            return self if factor else 0
+        if factor == 0:
+            return 0
+        if factor == 1:
+            return self
         return Expr({monomial: coefficient * factor for monomial, coefficient in self.terms.items()})
 
     __radd__ = __add__
@@ -192,7 +197,7 @@ def atoms(dim: Dim) -> list[Atom]:
 
 
 def innermost_first(dim: Dim, is_done: Callable[[Atom], bool]) -> list[Atom]:
-    """The atoms in a dim and inside those, each after its operands. It stops at those that are done."""
+    """The atoms in a dim and inside those, each after its operands. It does not enter atoms that are done."""
     found: set[Atom] = set()
     pending = atoms(dim)
     while pending:
@@ -261,17 +266,25 @@ def at_most(a: Dim, b: Dim) -> bool:
     if bounds(a)[1] <= bounds(b)[0] or bounds(b - a)[0] >= 0:
         return True
     left, right = _sole_atom(a), _sole_atom(b)
-    return (isinstance(left, Opaque) and left.function == "min" and b in (left.left, left.right)) or (
-        isinstance(right, Opaque) and right.function == "max" and a in (right.left, right.right)
-    )
+    if isinstance(left, Opaque) and left.function == "min" and b in (left.left, left.right):
+        return True  # min(b, x) <= b
+    return isinstance(right, Opaque) and right.function == "max" and a in (right.left, right.right)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if at_most(a, b) else b if at_most(b, a) else _opaque("min", *sorted((a, b), key=hash))
+    if at_most(a, b):
+        return a
+    if at_most(b, a):
+        return b
+    return _opaque("min", *sorted((a, b), key=hash))  # sorted, so that min(a, b) == min(b, a)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if at_most(a, b) else a if at_most(b, a) else _opaque("max", *sorted((a, b), key=hash))
+    if at_most(a, b):
+        return b
+    if at_most(b, a):
+        return a
+    return _opaque("max", *sorted((a, b), key=hash))
 
 
 def floordiv(a: Dim, b: Dim) -> Dim:
@@ -283,7 +296,8 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return a // b if b else 0
     if b < 0:
         return floordiv(-a, -b)
-    whole = _polynomial({m: c // b for m, c in a.terms.items() if c % b == 0 or not m})
+    # The terms that divide exactly, and the whole part of the constant, move out of the division.
+    whole = _polynomial({monomial: c // b for monomial, c in a.terms.items() if c % b == 0 or monomial == ()})
     rest = a - whole * b
     low, high = bounds(rest)
     if low // b == high // b:
@@ -329,7 +343,8 @@ class Substitution:
         if not isinstance(dim, Expr):
             return dim
         if dim not in self._done:
-            for atom in innermost_first(dim, self._is_settled):  # which keeps the recursion shallow
+            # Inner atoms go first, which keeps the recursion shallow.
+            for atom in innermost_first(dim, self._is_settled):
                 self._atom(atom)
             self._done[dim] = total(c * product(map(self._atom, m)) for m, c in dim.terms.items())
         return self._done[dim]
@@ -355,7 +370,8 @@ def _is_dim(thing: object) -> bool:
 
 def _polynomial(candidates: Terms) -> Dim:
     kept = {monomial: coefficient for monomial, coefficient in candidates.items() if coefficient}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+    has_atoms = any(kept)  # the constant's monomial is the empty tuple
+    return Expr(kept) if has_atoms else kept.get((), 0)
 
 
 def _order(monomial: Monomial) -> tuple[int, ...]:
@@ -390,7 +406,10 @@ def _exact_quotient(dividend: Dim, divisor: Expr) -> Dim | None:
 def _opaque(function: str, left: Dim, right: Dim) -> Expr:
     key = function, left, right
     derived = max(atoms(left) + atoms(right), key=_age).derived
-    return Expr({(derived.get(key) or derived.setdefault(key, Opaque(*key)),): 1})
+    atom = derived.get(key)
+    if atom is None:
+        atom = derived.setdefault(key, Opaque(function, left, right))  # another thread may have come first
+    return Expr({(atom,): 1})
 
 
 def _opaque_bounds(function: str, left: Bounds, right: Bounds) -> Bounds:

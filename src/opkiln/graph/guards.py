@@ -1,4 +1,8 @@
-"""Questions that lowering asked about dims, and the answers that a plan depends on."""
+"""Questions that lowering asked about dims, and the answers that a plan depends on.
+
+Say the first call has n = 7. Then `guards.at_most(n, 10)` is true, and records the guard `10 - n >= 0`.
+A later call with n = 3 reuses the plan, and one with n = 12 gets another.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +22,11 @@ class Guard:
     relation: Relation
 
     def holds(self, value: int) -> bool:
-        return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
+        if self.relation == "==":
+            return value == 0
+        if self.relation == "!=":
+            return value != 0
+        return value >= 0
 
     def __str__(self) -> str:
         return f"{self.dim} {self.relation} 0"
@@ -76,9 +84,10 @@ class Guards:
             self.recorded.append(guard)
 
     def _solve(self, zero: Expr) -> None:
-        """Express the newest atom by older ones, which are known wherever it is."""
-        newest = max((atom for monomial in zero.terms for atom in monomial), key=lambda atom: atom.serial)
-        if [monomial for monomial in zero.terms if newest in monomial] != [(newest,)]:
+        """Solves `zero == 0` for its newest atom. The older ones are known wherever that one is."""
+        newest = max(dims.atoms(zero), key=lambda atom: atom.serial)
+        is_linear = [monomial for monomial in zero.terms if newest in monomial] == [(newest,)]
+        if not is_linear:
             return
         coefficient = zero.terms[(newest,)]
         if all(other % coefficient == 0 for other in zero.terms.values()):

@@ -50,11 +50,8 @@ class Dims(Op):
         return TensorType(self.dtype, self.shape)
 
     def reference(self) -> np.ndarray:
-        return (
-            np.array([wrap_int64(element) for element in self.elements], np.int64)
-            .astype(self.dtype)
-            .reshape(self.shape)
-        )
+        numbers = np.array([wrap_int64(element) for element in self.elements], np.int64)
+        return numbers.astype(self.dtype).reshape(self.shape)
 
 
 @dataclass(frozen=True)

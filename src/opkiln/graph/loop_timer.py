@@ -9,11 +9,11 @@ from opkiln.errors import ResourceError
 from opkiln.system import interrupts
 
 MAX_CREDIT = 20.0
-"""Seconds of compiling that do not count. A loop that needs a new plan for every pass must end too."""
+"""At most this many seconds of compiling do not count, so that a loop that keeps compiling ends too."""
 
 
 class _Timer:
-    """Starts with the first pass of any loop."""
+    """Starts with the first iteration of any loop."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
