@@ -109,8 +109,8 @@ def pieces(conv: Convolution) -> Iterator[Piece]:
         batch, places = result[0], result[1:]
         ranges = [_image_range(conv, axis, part) for axis, part in enumerate(places)]
         image = tuple(cells for cells, _ in ranges)
-        op = replace(conv.op, before=tuple(padding for _, padding in ranges))
-        op = _with_end_padding(op, _lengths(image, conv.image[1:-1]), _lengths(places, conv.places))
+        padded = replace(conv.op, before=tuple(padding for _, padding in ranges))
+        op = _with_end_padding(padded, _lengths(image, conv.image[1:-1]), _lengths(places, conv.places))
         yield Piece(op, (batch, *image), result)
 
 

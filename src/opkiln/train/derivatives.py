@@ -1,25 +1,21 @@
 """Gradients of a model's output, and a check of them against central differences."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from opkiln import autodiff, ops
 from opkiln.errors import GradientError, InputError
-from opkiln.frontends.model import NodeArg
 from opkiln.frontends.onnx.model import OnnxModel
-from opkiln.frontends.onnx.syntax import OnnxNode
 from opkiln.graph import Value, dtypes
 from opkiln.session.feeds import unknown_name
 from opkiln.session.inference import make_backend
 from opkiln.session.options import SessionOptions
 from opkiln.session.program import Program
 from opkiln.session.request import Feeds
+from opkiln.train.float64 import in_float64, widened
 from opkiln.train.objective import FedInputs, open_onnx, output_name
 from opkiln.train.trainable import default_trainable
 
@@ -138,8 +134,8 @@ def gradcheck(
     backend: str = "cpu",
 ) -> bool:
     """Raises `GradientError` unless the gradients match central differences. All floats are made float64."""
-    function = _WeightedSum(_in_float64(open_onnx(model)), output, wrt, backend, SessionOptions())
-    feeds = {name: _widened(x) for name, x in feeds.items()}
+    function = _WeightedSum(in_float64(open_onnx(model)), output, wrt, backend, SessionOptions())
+    feeds = {name: widened(x) for name, x in feeds.items()}
     _, grads = function(feeds)
     for name, grad in grads.items():
         point = np.asarray(feeds[name]) if name in feeds else function.model.graph.initializers[name]
@@ -163,41 +159,3 @@ def _directions(shape: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
         return
     for direction in np.random.default_rng(0).standard_normal((4, *shape)):
         yield "along a random direction", direction / np.linalg.norm(direction)
-
-
-def _widened(thing: Any) -> Any:
-    is_float = isinstance(thing, np.ndarray | np.generic) and dtypes.is_float(thing.dtype)
-    return np.asarray(thing, np.float64) if is_float else thing
-
-
-def _in_float64(model: OnnxModel) -> OnnxModel:
-    model = copy.deepcopy(model)
-    nodes = [
-        *model.graph.walk(),
-        *(node for function in model.scope.functions.values() for node in function.body.walk()),
-    ]
-    for graph in (model.graph, *(graph for node in nodes for graph in node.subgraphs)):
-        graph.initializers = {name: _widened(x) for name, x in graph.initializers.items()}
-    for node in nodes:
-        _widen_attributes(node)
-    model.inputs[:] = map(_widened_input, model.inputs)
-    model.optional_inputs[:] = map(_widened_input, model.optional_inputs)
-    return model
-
-
-def _widen_attributes(node: OnnxNode) -> None:
-    attributes = {name: _widened(value) for name, value in node.attributes.items()}
-    if node.op_type == "Constant":
-        for name in attributes.keys() & {"value_float", "value_floats"}:
-            attributes["value"] = np.array(attributes.pop(name), np.float64)
-    if node.op_type == "ConstantOfShape":
-        attributes.setdefault("value", np.zeros(1))
-    for name in attributes.keys() & {"to", "dtype", "stash_type"}:
-        if attributes[name] in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16):
-            attributes[name] = TensorProto.DOUBLE
-    node.attributes = attributes
-
-
-def _widened_input(arg: NodeArg) -> NodeArg:
-    is_float = arg.dtype is not None and dtypes.is_float(arg.dtype)
-    return replace(arg, dtype=dtypes.float64) if is_float else arg

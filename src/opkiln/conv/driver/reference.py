@@ -1,6 +1,6 @@
 """Convolution in float64, from its definition, at a grid of positions. It shares no code with the kernels.
 
-Every direction sums the terms of one relation remainders an image, a filter and a feature map:
+Every direction sums the terms of one relation between an image, a filter and a feature map:
 
     features[n, g, k, o] ~ image[n, g, c, o * stride + t * dilation - padding] * filter[g, k, c, t]
 
