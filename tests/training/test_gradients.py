@@ -96,7 +96,7 @@ def test_those_cases_reach_every_rule_and_every_function_has_one():
         program(with_gradients(build, seen), [None] * 2, "reference")([np.full((2, 4, 4, 4), 0.5)] * 2)
     assert seen >= RULES.keys()
     on_floats = {
-        name for name, function in FUNCTIONS.items() if "f" in function.kinds and not function.is_test
+        name for name, function in FUNCTIONS.items() if "f" in function.kinds and not function.is_comparison
     }
     assert on_floats == {*elementwise.UNARY, *elementwise.BINARY}
 
