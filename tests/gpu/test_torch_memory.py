@@ -31,7 +31,7 @@ def torch(monkeypatch):
     monkeypatch.setattr(opening, "_device", lambda interpreted: device)
     monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda self: (2 if self.requires_grad else 1, 0))
     yield torch
-    devices._gatherer.cache_clear()
+    devices._copy_program.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
