@@ -16,8 +16,8 @@ import pytest
 
 from opkiln.backends.common.arithmetic import convert
 from opkiln.backends.common.constants import ConstantStore
-from opkiln.backends.cpu.backend import CpuPlan
 from opkiln.backends.cpu.runtime import frame
+from opkiln.backends.cpu.runtime.binding import BoundPlan
 
 POISON = 0xFF
 _libc = ctypes.CDLL(None)
@@ -45,10 +45,10 @@ def guarded_copy(x, at_end=True):
 @contextlib.contextmanager
 def guarded():
     """CPU plans that run in the block do so twice: against the page behind each array, and the one ahead."""
-    run, fold, sides = CpuPlan.run, ConstantStore.fold, itertools.cycle([True, True, False])
+    run, fold, sides = BoundPlan.run, ConstantStore.fold, itertools.cycle([True, True, False])
 
     def run_on_one_side(plan, arguments, at_end):
-        plan._machine.idle_arenas.clear()
+        plan._binding.idle_arenas.clear()
         with pytest.MonkeyPatch.context() as patch:
             for name in ("aligned_empty", "new_result"):
                 patch.setattr(frame, name, lambda shape, dtype: guarded_empty(shape, dtype, at_end))
@@ -59,6 +59,6 @@ def guarded():
         return run_on_one_side(plan, arguments, at_end=True)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CpuPlan, "run", run_on_both_sides)
+        patch.setattr(BoundPlan, "run", run_on_both_sides)
         patch.setattr(ConstantStore, "fold", lambda *arguments: guarded_copy(fold(*arguments), next(sides)))
         yield

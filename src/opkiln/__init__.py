@@ -5,30 +5,38 @@
 """
 
 import importlib
-from typing import Any
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from opkiln.backends.common.plan import StepProfile
-from opkiln.backends.gpu.device import DeviceTensor
+from opkiln import source_digest  # noqa: F401 (it must see the source as it is now)
 from opkiln.errors import GradientError, InputError, ModelError, OpkilnError, ResourceError, UnsupportedError
-from opkiln.frontends import describe
-from opkiln.frontends.model import ModelMetadata, ModelSummary, NodeArg
-from opkiln.host.custom import register_operator
-from opkiln.session.environment import (
-    disable_telemetry_events,
-    get_all_providers,
-    get_available_providers,
-    get_device,
-    set_default_logger_severity,
-)
-from opkiln.session.inference import InferenceSession
-from opkiln.session.options import (
-    ExecutionMode,
-    ExecutionOrder,
-    GraphOptimizationLevel,
-    RunOptions,
-    SessionOptions,
-)
-from opkiln.session.values import IOBinding, OrtValue
+from opkiln.system import interrupts
+
+if TYPE_CHECKING:
+    from opkiln.backends.common.profile import StepProfile
+    from opkiln.backends.gpu.device import DeviceTensor
+    from opkiln.frontends import describe
+    from opkiln.frontends.model import ModelMetadata, ModelSummary, NodeArg
+    from opkiln.host.custom import register_operator
+    from opkiln.session.environment import (
+        disable_telemetry_events,
+        get_all_providers,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
+    from opkiln.session.inference import InferenceSession
+    from opkiln.session.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+    )
+    from opkiln.session.values import IOBinding, OrtValue
+    from opkiln.train.derivatives import gradcheck as gradcheck
+    from opkiln.train.derivatives import value_and_grad as value_and_grad
+    from opkiln.train.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
 
@@ -61,14 +69,48 @@ __all__ = [
     "set_default_logger_severity",
 ]
 
-
-_TRAINING = {"Trainer": "trainer", "value_and_grad": "derivatives", "gradcheck": "derivatives"}
+_NAMES_BY_MODULE = {
+    "backends.common.profile": ["StepProfile"],
+    "backends.gpu.device": ["DeviceTensor"],
+    "frontends": ["describe"],
+    "frontends.model": ["ModelMetadata", "ModelSummary", "NodeArg"],
+    "host.custom": ["register_operator"],
+    "session.environment": [
+        "disable_telemetry_events",
+        "get_all_providers",
+        "get_available_providers",
+        "get_device",
+        "set_default_logger_severity",
+    ],
+    "session.inference": ["InferenceSession"],
+    "session.options": [
+        "ExecutionMode",
+        "ExecutionOrder",
+        "GraphOptimizationLevel",
+        "RunOptions",
+        "SessionOptions",
+    ],
+    "session.values": ["IOBinding", "OrtValue"],
+    "train.derivatives": ["gradcheck", "value_and_grad"],
+    "train.trainer": ["Trainer"],
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:
-    """What most programs never need loads on first use."""
-    if name in _TRAINING:
-        return getattr(importlib.import_module(f"{__name__}.train.{_TRAINING[name]}"), name)
-    if name in ("conv", "lite", "losses", "nnapi", "onnx_backend", "optim"):
-        return importlib.import_module(f"{__name__}.{name}")
+    """Everything loads on first use, so that running a saved plan does not import the compiler."""
+    with interrupts.deferred():
+        if name in _MODULES:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+            return globals()[name]
+        if (
+            name.isidentifier()
+            and not name.startswith("_")
+            and importlib.util.find_spec(f"{__name__}.{name}")
+        ):
+            return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})

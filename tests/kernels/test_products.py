@@ -6,7 +6,7 @@ import pytest
 from harness import check_twins, random_array, steps_of
 from opkiln import ops
 from opkiln.backends.common.scheduling.schedule import schedule
-from opkiln.backends.cpu.codegen.jit import assembly
+from opkiln.backends.cpu.codegen.compiler import assembly
 from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.selection import CpuKernels
 from opkiln.backends.cpu.lowering.legalize import legalize
@@ -101,7 +101,7 @@ def test_products_compile_to_vector_fma_for_other_processors(kernel, name):
         len(re.findall(FMA[name], assembly(microkernel, TARGETS[name])))
         >= microkernel.height * microkernel.vectors
     )
-    assert re.search(FMA[name], assembly(launch.entry, TARGETS[name]))  # the fused GELU
+    assert re.search(FMA[name], assembly(launch.routine, TARGETS[name]))  # the fused GELU
 
 
 @pytest.mark.parametrize("seed", range(12))

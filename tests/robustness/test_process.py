@@ -56,7 +56,7 @@ print(len([run(f"{name}(x)") for name in "Exp Tanh Sigmoid Log Erf Softplus Elu 
 def test_racing_callers_start_one_pool():
     script = """
 import concurrent.futures, time
-from opkiln.backends.cpu.runtime import pool
+from opkiln.backends.cpu.runtime import pool as threads
 started, start = [], threads._start
 threads._start = lambda *arguments: (started.append(1), time.sleep(0.3), start(*arguments))[-1]
 with concurrent.futures.ThreadPoolExecutor(4) as pool:

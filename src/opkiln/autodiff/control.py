@@ -18,7 +18,7 @@ def _one_pass(body: Graph, arguments: Sequence[Value], outer: dict[Value, Value]
     for node in body.nodes:
         op = node.op
         if isinstance(op, Region):
-            op = dataclasses.replace(op, body=_copy(op.body, values))
+            op = dataclasses.replace(op, bodies=tuple(_copy(body, values) for body in op.bodies))
         values.update(
             zip(node.outputs, current().node(op, *(values[x] for x in node.inputs)).outputs, strict=True)
         )

@@ -1,15 +1,14 @@
 """Running nodes on NumPy arrays, through each operation's reference."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from opkiln.errors import OpkilnError, ResourceError
-from opkiln.graph import dims, dtypes
+from opkiln.graph import dims
 from opkiln.graph.dims import Dim
 from opkiln.graph.leaves import Constant
 from opkiln.graph.nodes import Graph, Node, Region, TensorType, Value
+from opkiln.host.checked import run_checked
 from opkiln.host.resident import on_host
 from opkiln.system.memory import require_tensor_memory
 
@@ -24,25 +23,17 @@ def require_memory(type: TensorType, dim_value: Evaluator) -> None:
 def run_node(node: Node, inputs: Sequence[Any], dim_value: Evaluator) -> list[Any]:
     """The node's results. Errors name the source node."""
     op = node.op.map_dims(dim_value)
-    try:
-        if not op.binds:
-            for type in node.types:
-                require_memory(type, dim_value)
-        with np.errstate(all="ignore"):
-            if isinstance(op, Region):
-                scope = dict(zip(node.inputs, inputs, strict=True))
-                results = op.reference(lambda xs: run_body(op.body, xs, scope, dim_value), *inputs)
-            else:
-                results = op.reference(*inputs)
-            listed = results if isinstance(results, list) else [results]
-            return [
-                result if dtype == dtypes.opaque else np.asarray(result, dtype)
-                for (dtype, _), result in zip(node.types, listed, strict=True)
-            ]
-    except MemoryError as error:
-        raise ResourceError(f"out of memory: {error}").at(node.source) from None
-    except OpkilnError as error:
-        raise error.at(node.source) from error.__cause__
+
+    def compute() -> Any:
+        if not isinstance(op, Region):
+            return op.reference(*inputs)
+        scope = dict(zip(node.inputs, inputs, strict=True))
+        bodies = [partial(run_body, body, scope=scope, dim_value=dim_value) for body in op.bodies]
+        return op.reference(bodies, *inputs)
+
+    # The shapes of an operation that binds symbols are known only once it has run.
+    types = [(dtype, () if op.binds else tuple(map(dim_value, shape))) for dtype, shape in node.types]
+    return run_checked(compute, types, node.source)
 
 
 def run_body(body: Graph, inputs: Sequence[Any], scope: dict[Value, Any], dim_value: Evaluator) -> list[Any]:

@@ -6,7 +6,7 @@ import dataclasses
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -80,10 +80,25 @@ class Op:
 
 @dataclass(frozen=True)
 class Region(Op):
-    """An operation with a graph inside it. The body may read any value that the node lists as an input."""
+    """An operation with graphs inside it, such as a loop or a branch.
 
-    body: Graph
+    The node's first inputs are the operation's own operands. The others are the values of enclosing graphs
+    that the bodies read. `reference` gets the bodies, as functions on arrays, ahead of the inputs.
+    """
+
+    bodies: tuple[Graph, ...]
     foldable = False
+
+    @property
+    def operand_count(self) -> int:
+        raise NotImplementedError
+
+    def inputs_for(self, operands: Sequence[Value]) -> tuple[Value, ...]:
+        captured = dict.fromkeys(value for body in self.bodies for value in body.free_values())
+        return (*operands[: self.operand_count], *captured)
+
+    def printed_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "bodies"}
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
@@ -212,7 +227,8 @@ class Graph:
         """Every node, those inside regions included."""
         for node in self.nodes:
             if isinstance(node.op, Region):
-                yield from node.op.body.walk()
+                for body in node.op.bodies:
+                    yield from body.walk()
             yield node
 
     def use_counts(self) -> Counter[Value]:

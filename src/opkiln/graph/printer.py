@@ -36,7 +36,8 @@ class _Printer:
         sources = f"  # {', '.join(node.sources)}" if node.sources else ""
         yield f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)}){sources}"
         if isinstance(node.op, Region):
-            yield from (f"  {line}" for line in self.graph(node.op.body, "body"))
+            for body in node.op.bodies:
+                yield from (f"  {line}" for line in self.graph(body, "body"))
 
     def name(self, value: Value) -> str:
         if value.node and _is_literal(value.node):
@@ -55,5 +56,5 @@ def _attributes(node: Node) -> Iterator[str]:
     for name, value in node.op.printed_attributes().items():
         if isinstance(value, np.dtype):
             yield f"{name}={dtypes.name(value)}"
-        elif not (isinstance(value, np.ndarray | Graph) or callable(value) or value == node.op.name):
+        elif not (isinstance(value, np.ndarray) or callable(value) or value == node.op.name):
             yield f"{name}={value}"

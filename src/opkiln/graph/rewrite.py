@@ -60,8 +60,9 @@ def _rewrite(graph: Graph, rule: Rule, guards: Guards | None, replaced: dict[Val
 def _rewrite_region(
     node: Node, op: Region, rule: Rule, guards: Guards | None, replaced: dict[Value, Value]
 ) -> None:
-    with Builder(parent=current()):
-        body = _rewrite(op.body, rule, guards, replaced)
-    node.op = dataclasses.replace(op, body=body)
-    # A body's first input counts its passes; the others start from the node's leading inputs.
-    node.inputs = (*node.inputs[: len(body.inputs)], *body.free_values())
+    bodies = []
+    for body in op.bodies:
+        with Builder(parent=current()):
+            bodies.append(_rewrite(body, rule, guards, replaced))
+    node.op = op = dataclasses.replace(op, bodies=tuple(bodies))
+    node.inputs = op.inputs_for(node.inputs)

@@ -16,7 +16,8 @@ def verify(graph: Graph, visible: frozenset[Value] = frozenset(), after: str = "
         for value, type in zip(node.outputs, types if isinstance(types, list) else [types], strict=True):
             assert _in_example(value.type) == _in_example(type), f"after {after}, {value} should be {type}"
         if isinstance(node.op, Region):
-            verify(node.op.body, frozenset(node.inputs), after)
+            for body in node.op.bodies:
+                verify(body, frozenset(node.inputs), after)
         defined.update(node.outputs)
     assert defined.issuperset(graph.outputs), f"after {after}, an output is never defined"
 

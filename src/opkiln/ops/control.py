@@ -1,8 +1,9 @@
 """Branches and loops.
 
-A loop whose values keep their shapes becomes one `Loop` node, which back ends run natively. Any other
-loop, and a branch on computed data, becomes a host operator that calls its bodies as programs of their
-own, each compiled on first use. Shapes and even ranks may then change from pass to pass.
+A loop whose values keep their shapes becomes one `Loop` node, which back ends run natively, and a branch in it
+whose two sides agree in shape becomes a `Branch` node. Any other loop, or branch on computed data, becomes a
+host operator that calls its bodies as programs of their own, each compiled on first use. Shapes and even ranks
+may then change from pass to pass.
 
 What is wrong with a model's body or branch is an error only in a call that runs it.
 """
@@ -17,6 +18,7 @@ from opkiln.errors import ModelError, OpkilnError
 from opkiln.graph import Builder, Dim, Expr, Graph, Region, TensorType, Value, current, dims, dtypes
 from opkiln.graph.builder import SMALL, Declared, Lowering, NotStatic, Program
 from opkiln.graph.evaluate import evaluate, require_memory
+from opkiln.host import control as host_control
 from opkiln.ops.arithmetic import Elementwise, Require
 from opkiln.ops.creation import constant, from_dims, known_dims, known_scalar
 from opkiln.ops.hosted import host
@@ -45,12 +47,20 @@ class Loop(Region):
     stacked_sizes: tuple[Dim, ...]
     """The dims of all per-pass results, end to end."""
 
+    @property
+    def body(self) -> Graph:
+        return self.bodies[0]
+
+    @property
+    def operand_count(self) -> int:
+        return len(self.body.inputs)
+
     def infer(self, *inputs: Value) -> list[TensorType]:
         count = len(self.body.inputs)
         stacked = [TensorType(x.dtype, (self.trips, *x.shape)) for x in self.body.outputs[count:]]
         return [TensorType(dtypes.int64, ()), *(x.type for x in inputs[1:count]), *stacked]
 
-    def reference(self, body: Program, go_on: np.ndarray, *inputs: np.ndarray) -> list[np.ndarray]:
+    def reference(self, bodies: list[Program], go_on: np.ndarray, *inputs: np.ndarray) -> list[np.ndarray]:
         count, sizes = len(self.body.inputs), iter(self.stacked_sizes)
         carried = list(inputs[: count - 1])
         stacked = [
@@ -60,12 +70,33 @@ class Loop(Region):
         passes = 0
         while go_on and passes < dims.example(self.trips):
             interrupts.poll()
-            go_on, *results = body([np.array(passes), *carried])
+            go_on, *results = bodies[0]([np.array(passes), *carried])
             carried = results[: count - 1]
             for rows, row in zip(stacked, results[count - 1 :], strict=True):
                 rows[passes, ...] = row
             passes += 1
         return [np.array(passes), *carried, *stacked]
+
+
+@dataclass(frozen=True)
+class Branch(Region):
+    """The results of the first body if the condition holds, and otherwise those of the second.
+
+    node: (condition, *free values) -> results
+    """
+
+    @property
+    def operand_count(self) -> int:
+        return 1
+
+    def infer(self, *inputs: Value) -> list[TensorType]:
+        return [x.type for x in self.bodies[0].outputs]
+
+    def reference(
+        self, bodies: list[Program], condition: np.ndarray, *inputs: np.ndarray
+    ) -> list[np.ndarray]:
+        then, otherwise = bodies
+        return then([]) if condition else otherwise([])
 
 
 class _BodyBuilder(Builder):
@@ -77,11 +108,51 @@ class _BodyBuilder(Builder):
 def branch(condition: Value, then: Lowering, otherwise: Lowering, captured: Sequence[Value]) -> list[Value]:
     """The results of `then(captured)` or of `otherwise(captured)`. Neither may use any other value."""
     condition = _as_condition(condition)
+    if isinstance(current(), _BodyBuilder) and not condition.is_constant:
+        return _native_branch(condition, then, otherwise, list(captured))
     if _is_cheap(condition):
         # Flags and shapes seldom change between calls, so each outcome gets a plan with no branch in it.
         return (then if int_of(condition) else otherwise)(list(captured))
-    sides = [_program(lambda _, values, side=side: side(values), 0, captured) for side in (otherwise, then)]  # type: ignore[misc]
-    return host("if", lambda flag, *values: sides[bool(flag)](values), condition, *_varying(captured))
+    bodies = [_program(side, 0, captured) for side in (then, otherwise)]
+    return host(host_control.branch, condition, *_varying(captured), label="if", bodies=bodies)
+
+
+def _native_branch(
+    condition: Value, then: Lowering, otherwise: Lowering, captured: list[Value]
+) -> list[Value]:
+    """Raises `NotStatic` unless both sides can be planned ahead, and agree in their results' types."""
+    outer, bodies = current(), list[Graph]()
+    for side in (then, otherwise):
+        try:
+            with _BodyBuilder(parent=outer) as inner:
+                results = side(captured)
+                if bodies:
+                    results = _with_types_of(bodies[0].outputs, results)
+            bodies.append(inner.finish(results))
+            _check_constants(bodies[-1])
+            for node in bodies[-1].nodes:
+                for type in node.types:
+                    require_memory(type, dims.example)
+        except OpkilnError:
+            raise NotStatic from None  # no call may ever take this side
+    op = Branch(tuple(bodies))
+    return list(outer.node(op, *op.inputs_for([condition])).outputs)
+
+
+def _with_types_of(models: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    """The values with their dims spelled as the models' are. Raises `NotStatic` unless the types agree."""
+    simplify = current().guards.simplify
+
+    def settled(x: Value) -> TensorType:
+        return TensorType(x.dtype, tuple(map(simplify, x.shape)))
+
+    if list(map(settled, values)) != list(map(settled, models)) or not all(map(_is_numeric, values)):
+        raise NotStatic
+    return [relabel(x, model.shape) for x, model in zip(values, models, strict=True)]
+
+
+def _is_numeric(x: Value) -> bool:
+    return x.dtype not in (dtypes.opaque, dtypes.string)
 
 
 def loop(
@@ -129,13 +200,9 @@ def _native_loop(
         again, updated, results = body(number, parameters, captured)
         again = constant(True) if again is None else _as_condition(again)
         _require_count(updated, carried)
-        simplify = inner.guards.simplify
-        for new, old in zip(updated, carried, strict=True):
-            if (new.dtype, *map(simplify, new.shape)) != (old.dtype, *map(simplify, old.shape)):
-                raise NotStatic
-        if any(x.dtype in (dtypes.opaque, dtypes.string) for x in (*carried, *results)):
+        updated = _with_types_of(carried, updated)
+        if not all(map(_is_numeric, results)):
             raise NotStatic
-        updated = [relabel(new, old.shape) for new, old in zip(updated, carried, strict=True)]
     if dims.example(trips) == 0 and outer.guards.equal(trips, 0):  # no back end need make room for the body
         return carried, [full((0, *x.shape), 0, x.dtype) for x in results]
     ends_early = not (known_scalar(go_on) and known_scalar(again))
@@ -143,8 +210,8 @@ def _native_loop(
         raise NotStatic  # room for every allowed pass could be far more than is needed
     graph = inner.finish([again, *updated, *results])
     _check_constants(graph)
-    op = Loop(graph, trips, tuple(dim for x in results for dim in x.shape))
-    passes, *outputs = outer.node(op, go_on, *carried, *graph.free_values()).outputs
+    op = Loop((graph,), trips, tuple(dim for x in results for dim in x.shape))
+    passes, *outputs = outer.node(op, *op.inputs_for([go_on, *carried])).outputs
     stacked = outputs[len(carried) :]
     if stacked and ends_early:
         made = dim_of(passes, signed=False)
@@ -200,34 +267,29 @@ def _host_loop(
 ) -> tuple[list[Value], list[Value]]:
     count = len(carried)
 
-    def lower(arguments: list[Value], values: list[Value]) -> list[Value]:
-        again, updated, results = body(arguments[0], arguments[1:], values)
-        _require_count(updated, arguments[1:])
+    def lower(inputs: list[Value]) -> list[Value]:
+        number, state, outer_values = inputs[0], inputs[1 : 1 + count], inputs[1 + count :]
+        again, updated, results = body(number, state, outer_values)
+        _require_count(updated, state)
         return [constant(True) if again is None else _as_condition(again), *updated, *results]
 
-    one_pass = _program(lower, 1 + count, captured)
-
-    def run(limit: np.ndarray, flag: np.ndarray, empty_sizes: np.ndarray, *values: Any) -> list[Any]:
-        state, rows = list(values[:count]), list[list[Any]]()
-        while flag and len(rows) < limit:
-            interrupts.poll()
-            flag, *results = one_pass([np.array(len(rows)), *state, *values[count:]])
-            state = results[:count]
-            rows.append(results[count:])
-        if rows:
-            return [*state, *map(np.stack, zip(*rows, strict=True))]
-        sizes = iter(empty_sizes.tolist())
-        return [*state, *(np.empty([next(sizes) for _ in shape], dtype) for dtype, shape in no_rows)]
-
     empty_sizes = from_dims([dim for _, shape in no_rows for dim in shape])
-    outputs = host("loop", run, from_dims(trips), go_on, empty_sizes, *carried, *_varying(captured))
+    outputs = host(
+        host_control.loop,
+        from_dims(trips),
+        go_on,
+        empty_sizes,
+        *carried,
+        *_varying(captured),
+        bodies=[_program(lower, 1 + count, captured)],
+        carried_count=count,
+        stacked_kinds=[(dtype, len(shape)) for dtype, shape in no_rows],
+    )
     return outputs[:count], outputs[count:]
 
 
-def _program(
-    lower: Callable[[list[Value], list[Value]], list[Value]], leading: int, captured: Sequence[Value]
-) -> Program:
-    """`lower(arguments, captured)` as a program on `leading` arguments and the captured non-constants."""
+def _program(lower: Lowering, leading: int, captured: Sequence[Value]) -> Program:
+    """A program on `leading` arguments and the captured non-constants. `lower` gets the constants too."""
     stored = [evaluate(x) if x.is_constant else None for x in captured]
     builder = current()
     sources = builder.sources
@@ -235,9 +297,8 @@ def _program(
     def lower_all(inputs: list[Value]) -> list[Value]:
         current().sources = sources
         varying = iter(inputs[leading:])
-        return lower(
-            inputs[:leading], [next(varying) if array is None else constant(array) for array in stored]
-        )
+        outer_values = [next(varying) if array is None else constant(array) for array in stored]
+        return lower([*inputs[:leading], *outer_values])
 
     declared: list[Declared] = [None] * leading
     declared += [[dim if isinstance(dim, int) else None for dim in x.shape] for x in _varying(captured)]

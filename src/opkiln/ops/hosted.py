@@ -10,7 +10,7 @@ from opkiln.graph import GuardFailed, Op, TensorType, Value, current, dims, dtyp
 from opkiln.graph.builder import Program
 from opkiln.graph.dims import Symbol
 from opkiln.host import registry
-from opkiln.host.kinds import kind_of
+from opkiln.host.kinds import found_sizes, kind_of
 from opkiln.host.registry import ArrayFunction, HostOperator
 
 
@@ -41,9 +41,7 @@ class Host(Op):
         return {"symbols": self.symbols} if self.symbols else {}
 
     def bound_values(self, inputs: list[Any], results: list[Any]) -> list[int]:
-        if not self.symbols:
-            return []
-        return [length for x in results if isinstance(x, np.ndarray) for length in x.shape]
+        return found_sizes(results) if self.symbols else []
 
     def infer(self, *inputs: Value) -> list[TensorType]:
         return self.types()

@@ -7,7 +7,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from opkiln import frontends
-from opkiln.backends.common.plan import Backend, BackendOptions, Plan, StepProfile
+from opkiln.backends.common.plan import Backend, BackendOptions, Plan
+from opkiln.backends.common.profile import StepProfile
 from opkiln.backends.cpu.backend import CpuBackend
 from opkiln.backends.reference import ReferenceBackend
 from opkiln.errors import InputError, ResourceError

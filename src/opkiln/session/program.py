@@ -8,7 +8,7 @@ from opkiln.backends.common.plan import Backend, Plan
 from opkiln.errors import UnsupportedError
 from opkiln.graph import Builder, GuardFailed, loop_timer
 from opkiln.graph.builder import Declared, Lowering
-from opkiln.host.kinds import kind_of
+from opkiln.host.kinds import Kind, kind_of
 from opkiln.ops.halves import keep_float32
 from opkiln.session.turns import Turns
 from opkiln.system import interrupts
@@ -18,6 +18,7 @@ MAX_PLANS = 64
 
 _MAX_ATTEMPTS = 16
 T = TypeVar("T")
+Kinds = tuple[Kind, ...]
 
 
 class Program:
@@ -31,12 +32,13 @@ class Program:
         self._backend = backend
         self._lower = lower
         self._declared = declared
-        self._plans: list[tuple[object, Plan]] = []  # most recently used first; replaced, never changed
+        self.plans: list[tuple[Kinds, Plan]] = []
+        """With the kinds of their arguments, most recently used first. The list is replaced, never changed."""
         self._turns = Turns()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         refused = []
-        if plans := self._plans:  # nearly every call is like the one before
+        if plans := self.plans:  # nearly every call is like the one before
             kinds, plan = plans[0]
             if kinds == tuple(map(kind_of, arguments)):
                 try:
@@ -59,18 +61,18 @@ class Program:
             except GuardFailed:
                 refused.append(plan)
                 continue
-            if self._plans[0][1] is not plan:
-                self._plans = [(kinds, plan), *(entry for entry in self._plans if entry[1] is not plan)]
+            if self.plans[0][1] is not plan:
+                self.plans = [(kinds, plan), *(entry for entry in self.plans if entry[1] is not plan)]
             return result
         raise UnsupportedError("the model's shapes change from one run to the next on the same inputs")
 
-    def _next_plan(self, kinds: object, refused: list[Plan]) -> Plan | None:
-        for key, plan in self._plans:
+    def _next_plan(self, kinds: Kinds, refused: list[Plan]) -> Plan | None:
+        for key, plan in self.plans:
             if key == kinds and plan not in refused:
                 return plan
         return None
 
-    def _new_plan(self, kinds: object, refused: list[Plan], arguments: Sequence[Any]) -> Plan:
+    def _new_plan(self, kinds: Kinds, refused: list[Plan], arguments: Sequence[Any]) -> Plan:
         def make() -> Plan:
             return self._next_plan(kinds, refused) or self._compile(kinds, arguments)
 
@@ -80,13 +82,13 @@ class Program:
 
         return interrupts.in_own_context(make_in_turn)
 
-    def _compile(self, kinds: object, arguments: Sequence[Any]) -> Plan:
+    def _compile(self, kinds: Kinds, arguments: Sequence[Any]) -> Plan:
         specialise = partial(Program, self._backend, keeps_float32=self._keeps_float32)
         with Builder(specialise, interceptor=keep_float32 if self._keeps_float32 else None) as builder:
             outputs = self._lower(list(map(builder.input, arguments, self._declared)))
         builder.examples.clear()
         plan = self._backend.compile(builder.finish(outputs))
-        self._plans = [(kinds, plan), *self._plans[: MAX_PLANS - 1]]
+        self.plans = [(kinds, plan), *self.plans[: MAX_PLANS - 1]]
         return plan
 
 

@@ -48,8 +48,8 @@ def sensitive_values(graph: Graph) -> set[Value]:
     for node in reversed(list(graph.walk())):
         if isinstance(node.op, ops.MatMul | ops.Conv | ops.ConvTranspose | Attention):
             continue
-        if isinstance(node.op, Region):  # what a pass leaves, the next may do anything with
-            sensitive.update(node.op.body.outputs)
+        if isinstance(node.op, Region):  # a loop's next pass may do anything with what one leaves
+            sensitive.update(x for body in node.op.bodies for x in body.outputs)
         if sensitive.isdisjoint(node.outputs):
             sensitive.update(_sensitive_inputs(node))
         else:

@@ -8,27 +8,12 @@ from typing import Any
 import numpy as np
 
 from opkiln.backends.common import costs, tuning
+from opkiln.backends.common.profile import StepProfile
 from opkiln.backends.common.solvers import Convolution, Solver
 from opkiln.graph import Graph, Guard, GuardFailed, Node, dims
 from opkiln.graph.dims import Atom
 from opkiln.graph.evaluate import Evaluator
 from opkiln.host.resident import Resident
-
-
-@dataclass(frozen=True)
-class StepProfile:
-    """One kernel or host operator of a plan."""
-
-    kernel: str
-    sources: tuple[str, ...]
-    """The model's nodes whose work it does."""
-    seconds: float
-    """Per run."""
-    flops: int
-    bytes: int
-    """The sizes of its operands and results."""
-    host: bool
-    """Whether it ran in NumPy and not in generated code."""
 
 
 def host_profile(node: Node, seconds: float, number: Evaluator) -> StepProfile:

@@ -1,9 +1,11 @@
-"""The CPU back end: graphs become machine code through LLVM.
+"""The CPU back end: graphs become machine code through LLVM. Each part imports only those below it.
 
-    legalize   rewrites products into the forms that the kernels take: see `solvers` and `products`
-    groups     picks the kernel for each fused group, as `backends.scheduling` asks
-    assemble   writes the launches as bytecode for the native loop
-    frame      runs that bytecode
-
-`codegen` is the layer in which `kernels` are written, and `runtime` holds the native loop and threads.
+backend        runs the parts in order
+assembly       writes the scheduled launches as bytecode
+kernels        the loop nests, and the choice of one for each fused group
+lowering       rewrites the graph into the forms that kernels take
+microkernels   one module for each way to multiply
+codegen        the typed layer over LLVM in which all of those are written
+target         what the processor offers
+runtime        binds a plan to addresses, and runs it
 """

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opkiln.backends.cpu.codegen.compiler import address_of
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine
-from opkiln.backends.cpu.codegen.jit import jit_for
 from opkiln.backends.cpu.codegen.values import Pointer
 from opkiln.backends.cpu.target import host_target
 from opkiln.graph.dtypes import float32, int64
@@ -52,14 +52,13 @@ class _Stream(Routine):
                     else one
                 )
                 total.value = term.fma(one, total.value)
-        with k.when(count > 0):
-            k.return_(sum((total.value for total in sums), one).fold(operator.add).to(int64))
+        k.result = sum((total.value for total in sums), one).fold(operator.add).to(int64)
 
 
 def measure_ceilings(threads: int) -> Ceilings:
     target = host_target()
     call = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-    compute, read = (call(jit_for(target).address(_Stream(reads))) for reads in (False, True))
+    compute, read = (call(address_of(_Stream(reads), target)) for reads in (False, True))
     parts = np.ones((threads, _MEMORY_BYTES // 4 // threads), np.float32)
     vectors = parts[0].nbytes // target.vector_bytes // _STREAMS
     with ThreadPoolExecutor(threads) as pool:

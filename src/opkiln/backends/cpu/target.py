@@ -6,6 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from opkiln.backends.cpu.runtime.linker import host_features
 from opkiln.backends.cpu.runtime.llvm_lock import using_llvm
 from opkiln.errors import InputError
 from opkiln.graph import DType
@@ -31,19 +32,6 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
-
-    @property
-    def byte_dot(self) -> str | None:
-        """What sums four byte products exactly: "vnni" (u8 x s8), "sdot" (s8 x s8), or nothing."""
-        if "dotprod" in self.features:
-            return "sdot"
-        vnni = "avx512vnni" if self.vector_bytes == 64 else "avxvnni"
-        return "vnni" if vnni in self.features else None
-
-    @property
-    def bfloat16_dot(self) -> bool:
-        """Whether it sums pairs of bfloat16 products at twice the pace of float32."""
-        return "avx512bf16" in self.features
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -72,10 +60,8 @@ TARGETS = {
 @cache
 def runnable_targets() -> dict[str, Target]:
     with using_llvm():
-        triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    present = {name for name, enabled in features.items() if enabled}
-    if not triple.startswith("x86_64"):
-        present.add("neon")  # part of every AArch64, and not always listed
+        triple = llvm.get_process_triple()
+    present = host_features()
     return {name: replace(t, triple=triple) for name, t in TARGETS.items() if t.features <= present}
 
 

@@ -11,15 +11,16 @@ import numpy as np
 from opkiln.backends.common.arithmetic import convert
 from opkiln.backends.common.plan import bind_inputs
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage, Strided
+from opkiln.backends.common.scheduling.host_calls import HostCall
 from opkiln.backends.common.scheduling.steps import (
+    BranchStart,
     Check,
-    HostCall,
-    KernelStep,
-    LoopEnd,
     LoopStart,
     ReadDims,
+    RegionEnd,
     Stage,
     Step,
+    Work,
 )
 from opkiln.backends.gpu.device import Device, DeviceTensor, Memory
 from opkiln.backends.gpu.segments import Segment
@@ -27,10 +28,10 @@ from opkiln.backends.gpu.steps import AwaitFaults, GpuSchedule
 from opkiln.errors import InputError, ResourceError
 from opkiln.graph import Dim, GuardFailed, dims
 from opkiln.graph.dims import Atom
-from opkiln.graph.evaluate import run_node
+from opkiln.host.kinds import found_sizes
 from opkiln.system import interrupts
 
-Timings = dict[KernelStep | HostCall, float]
+Timings = dict[Work, float]
 
 
 @dataclass
@@ -117,12 +118,15 @@ class Frame:
             case LoopStart():
                 self.symbols[step.counter] = 0
                 return index + 1 if self._goes_on(step) else self._schedule.partners[index] + 1
-            case LoopEnd():
-                interrupts.poll()
-                start = self._schedule.steps[top := self._schedule.partners[index]]
-                assert isinstance(start, LoopStart)
-                self.symbols[start.counter] += 1
-                return top + 1 if self._goes_on(start) else index + 1
+            case BranchStart():
+                is_taken = bool(self._fetch(step.condition)) == step.expected
+                return index + 1 if is_taken else self._schedule.partners[index] + 1
+            case RegionEnd():
+                top = self._schedule.partners[index]
+                if isinstance(start := self._schedule.steps[top], LoopStart):
+                    interrupts.poll()
+                    self.symbols[start.counter] += 1
+                    return top + 1 if self._goes_on(start) else index + 1
         return index + 1
 
     def _goes_on(self, loop: LoopStart) -> bool:
@@ -192,13 +196,14 @@ class Frame:
 
     def _call_host(self, call: HostCall) -> None:
         self._await_faults()
-        node, start = call.node, time.perf_counter()
+        start = time.perf_counter()
         inputs = list(map(self._fetch, call.inputs))
-        results = run_node(node, inputs, self.number)
+        results = self._schedule.host_callers[call](inputs, list(map(self.number, call.sizes)))
         for buffer, result in zip(call.outputs, results, strict=True):
             self._on_host[buffer] = result
             self._on_device.pop(buffer, None)
-        self.symbols.update(zip(node.op.binds, node.op.bound_values(inputs, results), strict=True))
+        if call.step.finds_sizes:
+            self.symbols.update(zip(call.found, found_sizes(results), strict=True))
         if self._seconds is not None:
             self._seconds[call] = self._seconds.get(call, 0) + time.perf_counter() - start
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from opkiln.backends.common.constants import ConstantStore, FoldedConstant
-from opkiln.backends.common.plan import Plan, StepProfile
+from opkiln.backends.common.plan import Plan
+from opkiln.backends.common.profile import StepProfile
 from opkiln.backends.common.scheduling.schedule import schedule
 from opkiln.backends.gpu.device import Device, DeviceTensor
 from opkiln.backends.gpu.frame import Frame, Timings, Workspace

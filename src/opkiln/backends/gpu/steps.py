@@ -2,10 +2,21 @@
 
 from functools import lru_cache
 
-from opkiln.backends.common.scheduling.arena import add_stages
+from opkiln.backends.common.host_steps import HostCaller
+from opkiln.backends.common.scheduling.arena import add_stages, region_ends
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage
+from opkiln.backends.common.scheduling.host_calls import HostCall
 from opkiln.backends.common.scheduling.schedule import Schedule
-from opkiln.backends.common.scheduling.steps import Check, Fault, LoopEnd, LoopStart, Stage, Step, WriteDims
+from opkiln.backends.common.scheduling.steps import (
+    Check,
+    Fault,
+    LoopStart,
+    RegionEnd,
+    RegionStart,
+    Stage,
+    Step,
+    WriteDims,
+)
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.elementwise import launch_write_dims
 from opkiln.backends.gpu.launch import Launch
@@ -25,7 +36,7 @@ class Layout:
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        buffers = [*stage.results, *(buffer for region in stage.regions for buffer in region)]
+        buffers = [*stage.results, *(buffer for slab in stage.slabs for buffer in slab)]
         self.symbols = list({symbol for x in buffers for dim in x.type.shape for symbol in dims.symbols(dim)})
         self.for_sizes = lru_cache(64)(self._compute)
 
@@ -34,9 +45,9 @@ class Layout:
     ) -> tuple[int, dict[Buffer, int], dict[Buffer, tuple[int, ...]]]:
         number = dims.Substitution(dict(zip(self.symbols, sizes, strict=True)))
         end, offsets = 0, dict[Buffer, int]()
-        for region in self._stage.regions:
-            offsets |= dict.fromkeys(region, end)
-            end += (max(dims.example(number(x.bytes)) for x in region) // _ALIGNMENT + 1) * _ALIGNMENT
+        for slab in self._stage.slabs:
+            offsets |= dict.fromkeys(slab, end)
+            end += (max(dims.example(number(x.bytes)) for x in slab) // _ALIGNMENT + 1) * _ALIGNMENT
         return end, offsets, {x: numbers(map(number, x.type.shape)) for x in self._stage.results}
 
 
@@ -46,14 +57,16 @@ class GpuSchedule:
         self.touched = {x.buffer for step in scheduled.steps for x in step.tensors()}
         self.steps: list[Step] = []
         self.faults: list[Fault] = []
-        self.partners: dict[int, int] = {}
-        """For each end of a loop, the index of the other."""
         self._gather(add_stages(scheduled.steps), chip)
+        ends = region_ends(self.steps)
+        self.partners = ends | {end: start for start, end in ends.items()}
+        """For each end of a region, the index of the other."""
+        self.host_callers = {x: HostCaller(x.step, x.bodies) for x in self.steps if isinstance(x, HostCall)}
         self.layouts = {step: Layout(step) for step in self.steps if isinstance(step, Stage)}
 
     def _gather(self, steps: list[Step], chip: Chip) -> None:
         """Joins neighbouring launches into segments."""
-        open_loops: list[int] = []
+        open_regions: list[Step] = []
         may_have_failed = False
         for step in steps:
             if isinstance(step, WriteDims):
@@ -64,14 +77,15 @@ class GpuSchedule:
                     self.steps.append(AwaitFaults())
                     may_have_failed = False
                 if not (self.steps and isinstance(segment := self.steps[-1], Segment)):
-                    self.steps.append(segment := Segment(repeats=not open_loops))
+                    self.steps.append(
+                        segment := Segment(repeats=not any(isinstance(x, LoopStart) for x in open_regions))
+                    )
                 segment.launches[step] = len(self.faults) + 1
                 self.faults += step.faults
                 may_have_failed |= bool(step.faults)
             elif not isinstance(step, Check) or step.guards:
-                if isinstance(step, LoopStart):
-                    open_loops.append(len(self.steps))
-                elif isinstance(step, LoopEnd):
-                    start = open_loops.pop()
-                    self.partners |= {start: len(self.steps), len(self.steps): start}
+                if isinstance(step, RegionStart):
+                    open_regions.append(step)
+                elif isinstance(step, RegionEnd):
+                    open_regions.pop()
                 self.steps.append(step)

@@ -1,20 +1,28 @@
 """Sharing memory between buffers that are never alive together.
 
-Sizes are symbolic, so buffers are not given offsets but *regions*, chosen by the example's sizes. In
-each call a region is as large as its largest buffer. A size that depends on data is known only midway,
-so a plan may have several stages, each with an arena of its own.
+Sizes are symbolic, so buffers are not given offsets but *slabs*, chosen by the example's sizes. In each call
+a slab is as large as its largest buffer. A size that depends on data is known only midway, so a plan may have
+several *stages*, each with an arena of its own.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage
-from opkiln.backends.common.scheduling.steps import LoopEnd, LoopStart, Stage, Step
+from opkiln.backends.common.scheduling.steps import RegionEnd, RegionStart, Stage, Step
 from opkiln.graph import dims
 from opkiln.graph.dims import Symbol
 
 
+class _Lifetime(NamedTuple):
+    """The positions of the first and the last step that use a buffer."""
+
+    first: int
+    last: int
+
+
 @dataclass
-class _Region:
+class _Slab:
     buffers: list[Buffer]
     bytes: int
     free_after: int
@@ -22,63 +30,85 @@ class _Region:
 
 def add_stages(steps: list[Step]) -> list[Step]:
     """The steps with a `Stage` after the entry guards, and wherever new sizes are first needed."""
-    lifetimes, loops = _lifetimes(steps)
+    ends = region_ends(steps)
+    lifetimes = _lifetimes(steps, ends)
     born: dict[int, list[Buffer]] = {}
-    for buffer, (first, _) in lifetimes.items():
-        born.setdefault(first, []).append(buffer)
+    for buffer, lifetime in lifetimes.items():
+        born.setdefault(lifetime.first, []).append(buffer)
 
-    stage, regions, fresh = Stage(), list[_Region](), set[Symbol]()
+    stage, slabs, new_symbols = Stage(), list[_Slab](), set[Symbol]()
     staged: list[Step] = [steps[0], stage]
     for index, step in enumerate(steps[1:], 1):
-        upcoming = (x for i in range(index, loops.get(index, index) + 1) for x in born.get(i, ()))
-        if fresh and any(not fresh.isdisjoint(dims.symbols(dim)) for x in upcoming for dim in x.type.shape):
-            stage, regions, fresh = Stage(), [], set()
+        # A stage cannot start inside a region, so one starts ahead of it if anything inside has the need.
+        upcoming = (buffer for i in range(index, ends.get(index, index) + 1) for buffer in born.get(i, ()))
+        if new_symbols and any(_depends_on(buffer, new_symbols) for buffer in upcoming):
+            stage, slabs, new_symbols = Stage(), [], set()
             staged.append(stage)
         for buffer in born.get(index, ()):
             if buffer.storage == Storage.RESULT:
                 stage.results.append(buffer)
             else:
-                _assign(buffer, *lifetimes[buffer], regions, stage)
+                _assign(buffer, lifetimes[buffer], slabs, stage)
         staged.append(step)
-        fresh.update(step.binds)
+        new_symbols.update(step.binds)
     return staged
 
 
 def arena_bytes(steps: list[Step]) -> int:
     """In the example call."""
-    regions = (region for step in add_stages(steps) if isinstance(step, Stage) for region in step.regions)
-    return sum(max(dims.example(buffer.bytes) for buffer in region) for region in regions)
+    slabs = (slab for step in add_stages(steps) if isinstance(step, Stage) for slab in step.slabs)
+    return sum(max(dims.example(buffer.bytes) for buffer in slab) for slab in slabs)
 
 
-def _lifetimes(steps: list[Step]) -> tuple[dict[Buffer, tuple[int, int]], dict[int, int]]:
-    """The first and last step of each buffer, and the last step of each loop by its first."""
-    lifetimes: dict[Buffer, tuple[int, int]] = {}
-    loops, open_loops = {}, []
-    enclosing: list[tuple[int, ...]] = []  # for each step, the starts of the loops that hold it
+def region_ends(steps: list[Step]) -> dict[int, int]:
+    """The position of each region's end, by that of its start."""
+    ends, open_regions = {}, []
+    for index, step in enumerate(steps):
+        if isinstance(step, RegionStart):
+            open_regions.append(index)
+        elif isinstance(step, RegionEnd):
+            ends[open_regions.pop()] = index
+    return ends
+
+
+def _depends_on(buffer: Buffer, symbols: set[Symbol]) -> bool:
+    return any(not symbols.isdisjoint(dims.symbols(dim)) for dim in buffer.type.shape)
+
+
+def _lifetimes(steps: list[Step], ends: dict[int, int]) -> dict[Buffer, _Lifetime]:
+    lifetimes: dict[Buffer, _Lifetime] = {}
     for index, step in enumerate(steps):
         for x in step.tensors():
             if x.buffer.storage in (Storage.ARENA, Storage.RESULT):
-                lifetimes[x.buffer] = lifetimes.get(x.buffer, (index,))[0], index
-        if isinstance(step, LoopStart):
-            open_loops.append(index)
-        enclosing.append(tuple(open_loops))
-        if isinstance(step, LoopEnd):
-            loops[open_loops.pop()] = index
-    # What crosses a loop's edge must survive every pass.
+                first = lifetimes[x.buffer].first if x.buffer in lifetimes else index
+                lifetimes[x.buffer] = _Lifetime(first, index)
+
+    enclosing: dict[int, list[int]] = {}  # for a step, the starts of the regions that hold it
+    for start, end in ends.items():
+        for index in range(start, end + 1):
+            enclosing.setdefault(index, []).append(start)
+    # What crosses a region's edge must survive all of it, since a loop comes round again.
     for buffer, (first, last) in lifetimes.items():
-        for start in {*enclosing[first], *enclosing[last]}:
-            if not start < first <= last < loops[start]:
-                lifetimes[buffer] = min(lifetimes[buffer][0], start), max(lifetimes[buffer][1], loops[start])
-    return lifetimes, loops
+        around = enclosing.get(first, []) + enclosing.get(last, [])
+        crossed = [start for start in around if not start < first <= last < ends[start]]
+        if crossed:
+            lifetimes[buffer] = _Lifetime(
+                min(first, *crossed), max(last, *(ends[start] for start in crossed))
+            )
+    return lifetimes
 
 
-def _assign(buffer: Buffer, first: int, last: int, regions: list[_Region], stage: Stage) -> None:
+def _assign(buffer: Buffer, lifetime: _Lifetime, slabs: list[_Slab], stage: Stage) -> None:
     size = dims.example(buffer.bytes)
-    free = [region for region in regions if region.free_after < first]
-    # The best fit, and among equals the one that is most likely still in cache.
-    region = min(free, key=lambda r: (r.bytes < size, abs(r.bytes - size), -r.free_after), default=None)
-    if region is None:
-        regions.append(region := _Region([], 0, 0))
-        stage.regions.append(region.buffers)
-    region.buffers.append(buffer)
-    region.bytes, region.free_after = max(region.bytes, size), last
+
+    def misfit(slab: _Slab) -> tuple[bool, int, int]:
+        """Best is one that is large enough, then the nearest in size, then the likeliest to be in cache."""
+        return slab.bytes < size, abs(slab.bytes - size), -slab.free_after
+
+    slab = min((slab for slab in slabs if slab.free_after < lifetime.first), key=misfit, default=None)
+    if slab is None:
+        slab = _Slab([], 0, 0)
+        slabs.append(slab)
+        stage.slabs.append(slab.buffers)
+    slab.buffers.append(buffer)
+    slab.bytes, slab.free_after = max(slab.bytes, size), lifetime.last

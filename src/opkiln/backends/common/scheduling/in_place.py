@@ -1,11 +1,16 @@
-"""Lets a result take over the memory of the argument that it replaces."""
+"""Lets a result take over the memory of the argument that it replaces.
+
+The graph says which argument a result succeeds (`ops.state.replacing`), and each kernel says which operands it
+may overwrite. This module checks that nothing else still needs the argument.
+"""
 
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage
-from opkiln.backends.common.scheduling.steps import Check, HostCall, KernelStep, LoopEnd, Step
+from opkiln.backends.common.scheduling.host_calls import HostCall
+from opkiln.backends.common.scheduling.steps import Check, KernelStep, RegionEnd, Step
 
 
-def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buffer]]) -> None:
-    """For each (argument, result), if nothing reads the argument after the result is written."""
+def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buffer]]) -> list[Step]:
+    """For each (argument, result). Returns the steps, less the copies that now have nothing to do."""
     first_use: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
     last_exit = -1  # up to here the call may still be abandoned and made again
@@ -13,19 +18,20 @@ def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buff
         for x in step.tensors():
             first_use.setdefault(x.buffer, index)
             last_use[x.buffer] = index
-        if isinstance(step, HostCall | LoopEnd) or (isinstance(step, Check) and step.guards):
+        if isinstance(step, HostCall | RegionEnd) or (isinstance(step, Check) and step.guards):
             last_exit = index
+
+    idle_copies: set[Step] = set()
     for old, new in successions:
         index = first_use.get(new, -1)
-        if index > last_exit and last_use.get(old, -1) <= index and new.storage is Storage.RESULT:
-            writer = steps[index]
-            if isinstance(writer, KernelStep) and (
-                old not in last_use or _reads_only_where_it_writes(writer, old, new)
-            ):
-                new.storage, new.predecessor = Storage.SUCCESSOR, old
-                last_use[old] = len(steps)
-
-
-def _reads_only_where_it_writes(launch: KernelStep, old: Buffer, new: Buffer) -> bool:
-    places = {(x.shape, x.strides, x.offset) for x in launch.tensors() if x.buffer in (old, new)}
-    return launch.is_local and len(places) == 1
+        if index <= last_exit or new.storage is not Storage.RESULT:
+            continue
+        writer, last_read = steps[index], last_use.get(old, -1)
+        if not isinstance(writer, KernelStep):
+            continue
+        if last_read < index or (last_read == index and old in writer.may_overwrite):
+            new.storage, new.predecessor = Storage.SUCCESSOR, old
+            last_use[old] = len(steps)
+            if last_read == index and writer.is_copy:
+                idle_copies.add(writer)
+    return [step for step in steps if step not in idle_copies]

@@ -6,7 +6,8 @@ straight to where that reader wants it.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,14 +17,16 @@ from opkiln.backends.common.arithmetic import convert, formula
 from opkiln.backends.common.plan import place_guards
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage, Strided, starts_of
 from opkiln.backends.common.scheduling.dense import Dense
+from opkiln.backends.common.scheduling.host_calls import host_call
 from opkiln.backends.common.scheduling.in_place import overwrite_where_safe
 from opkiln.backends.common.scheduling.steps import (
+    BranchStart,
     Check,
-    HostCall,
     KernelStep,
-    LoopEnd,
     LoopStart,
     ReadDims,
+    RegionEnd,
+    RegionStart,
     Step,
     WriteDims,
 )
@@ -72,8 +75,7 @@ def schedule(graph: Graph, kernels: Kernels, fold: Callable[[Value], Any]) -> Sc
         for x, buffer in zip(graph.outputs, outputs, strict=True)
         if isinstance(x.op, Replace) and x.inputs[0] in graph.inputs
     ]
-    overwrite_where_safe(scheduler.steps, successions)
-    return Schedule(inputs, scheduler.steps, outputs)
+    return Schedule(inputs, overwrite_where_safe(scheduler.steps, successions), outputs)
 
 
 class _Scheduler:
@@ -107,13 +109,12 @@ class _Scheduler:
         x = self.strided(value)
         if not convert.moves(value.dtype):
             return x.buffer
+        fills_buffer = x.is_dense and x.offset == 0 and dims.product(x.buffer.type.shape) == value.size
         # An empty output can have dims that are not yet known where its source is allocated.
-        whole = x.is_dense and x.offset == 0 and dims.product(x.buffer.type.shape) == value.size != 0
-        buffer = (
-            x.buffer
-            if whole and x.buffer.storage == Storage.ARENA
-            else self._copy(x, _new(value), value.node).buffer
-        )
+        if fills_buffer and value.size != 0 and x.buffer.storage == Storage.ARENA:
+            buffer = x.buffer
+        else:
+            buffer = self._copy(x, _new(value), value.node).buffer
         buffer.storage, buffer.type = Storage.RESULT, value.type
         return buffer
 
@@ -144,7 +145,8 @@ class _Scheduler:
         touched = {x: None for node in group.nodes for x in costs.touched(node) if x not in inner}
         for launch in launches:
             names = [launch.label if node is group.anchor else node.op.name for node in group.nodes]
-            launch.nodes, launch.label = group.nodes, " + ".join(dict.fromkeys(names))
+            launch.label = " + ".join(dict.fromkeys(names))
+            launch.sources = tuple(dict.fromkeys(source for node in group.nodes for source in node.sources))
             launch.flops = dims.total(map(self.kernels.flops, group.nodes)) // len(launches)
             launch.bytes = dims.total(x.size * x.dtype.itemsize for x in touched) // len(launches)
         self.steps += launches
@@ -153,13 +155,15 @@ class _Scheduler:
         op = node.op
         if isinstance(op, ops.Loop):
             self._add_loop(node, op)
+        elif isinstance(op, ops.Branch):
+            self._add_branch(node, op)
         elif isinstance(op, Extent):
             self.steps.append(ReadDims(op.symbols, self.dense(node.inputs[0])))
         elif (result := self._move(node) if _is_native(node) else None) is not None:
             self.placed[node.output] = result
         else:
             buffers = [Buffer(x.type, Storage.OBJECT) for x in node.outputs]
-            self.steps.append(HostCall(node, [self.strided(x) for x in node.inputs], buffers))
+            self.steps.append(host_call(node, [self.strided(x) for x in node.inputs], buffers))
             self.placed.update((x, buffer.whole) for x, buffer in zip(node.outputs, buffers, strict=True))
 
     def _move(self, node: Node) -> Strided | None:
@@ -185,7 +189,7 @@ class _Scheduler:
             case ops.Scatter():
                 result = self._copy(self.strided(node.inputs[0]), _new(node.output), node)
                 launch = self.kernels.scatter(node, result, *map(self.dense, node.inputs[1:]))
-                launch.nodes, launch.label = [node], "scatter"
+                launch.label, launch.sources = "scatter", node.sources
                 self.steps.append(launch)
             case _:
                 return None
@@ -237,7 +241,9 @@ class _Scheduler:
         readers: Sequence[Node | None] = self._readers[value]
         # Other readers can follow a wide part into a concatenation, as kernels take any stride between rows.
         if value.rank and dims.at_most(_WIDE_ROW, value.shape[-1]) and None not in readers:
-            readers = [node for node in readers if node and isinstance(node.op, ops.Concat)][:1] or readers
+            concatenations = [node for node in readers if node and isinstance(node.op, ops.Concat)]
+            if concatenations:
+                readers = concatenations[:1]
         reader, *others = readers
         if (
             others
@@ -250,38 +256,56 @@ class _Scheduler:
             return reader if reader.op.perm[-1] == value.rank - 1 or value in self._in_any_layout else None
         return reader if isinstance(reader.op, ops.Concat | ops.Pad) and value.rank else None
 
+    @contextmanager
+    def _region(self, node: Node, start: RegionStart) -> Iterator[None]:
+        """The steps added in the block may never run, so any copy that they make of an input is forgotten."""
+        outside = {x: self.placed.get(x) for x in node.inputs}
+        self.steps.append(start)
+        yield
+        self.steps.append(RegionEnd())
+        for x, place in outside.items():
+            self.placed.pop(x, None)
+            if place:
+                self.placed[x] = place
+
+    def _add_branch(self, node: Node, op: ops.Branch) -> None:
+        results = [_new(x) for x in node.outputs]
+        for body, expected in zip(op.bodies, (True, False), strict=True):
+            with self._region(node, BranchStart(self.strided(node.inputs[0]), expected)):
+                self.add_graph(body)
+                for x, result in zip(body.outputs, results, strict=True):
+                    self._copy(self.strided(x), result, node)
+        self.placed.update(zip(node.outputs, results, strict=True))
+
     def _add_loop(self, node: Node, op: ops.Loop) -> None:
-        number, *carried = op.body.inputs
-        count = len(op.body.inputs)
+        """The *state* is the condition and the carried values, in buffers that every pass updates."""
+        count = op.operand_count
         state = [self._copy(self.strided(x), _new(x), node) for x in node.inputs[:count]]
-        passes, *stacked = (_new(x) for x in (node.outputs[0], *node.outputs[count:]))
+        passes, stacked = _new(node.outputs[0]), [_new(x) for x in node.outputs[count:]]
         counter = dims.symbol("pass", 0)
         (symbol,) = dims.symbols(counter)
-        self.steps += [WriteDims((0,), passes), LoopStart(symbol, op.trips, state[0])]
+        self.steps.append(WriteDims((0,), passes))
+        with self._region(node, LoopStart(state[0], symbol, op.trips)):
+            self.placed.update(zip(op.body.inputs, [passes, *state[1:]], strict=True))
+            self.add_graph(op.body)
+            results = [self.strided(x) for x in op.body.outputs]
+            for rows, row in zip(stacked, results[count:], strict=True):
+                place = Strided(rows.buffer, rows.shape[1:], rows.strides[1:], counter * rows.strides[0])
+                self._copy(row, place, node)
+            self._update_state(state, results[:count], node)
+            self.steps.append(WriteDims((counter + 1,), passes))
+        self.placed.update(zip(node.outputs, [passes, *state[1:], *stacked], strict=True))
 
-        # Copies made in the body do not exist if it never runs.
-        outside = {x: self.placed.get(x) for x in node.inputs}
-        self.placed.update({number: passes} | dict(zip(carried, state[1:], strict=True)))
-        self.add_graph(op.body)
-        results = [self.strided(x) for x in op.body.outputs]
-        for rows, row in zip(stacked, results[count:], strict=True):
-            self._copy(
-                row, Strided(rows.buffer, rows.shape[1:], rows.strides[1:], counter * rows.strides[0]), node
-            )
-        moves = [(new, old) for new, old in zip(results, state, strict=False) if new != old]
+    def _update_state(self, state: list[Strided], updates: list[Strided], node: Node) -> None:
+        moves = [(new, old) for new, old in zip(updates, state, strict=True) if new != old]
         overwritten = {old.buffer for _, old in moves}
+        # An update that lies in the state itself, as when two values swap, is saved first.
         saved = [
             self._copy(new, Buffer(old.buffer.type).whole, node) if new.buffer in overwritten else new
             for new, old in moves
         ]
         for new, (_, old) in zip(saved, moves, strict=True):
             self._copy(new, old, node)
-        self.steps += [WriteDims((counter + 1,), passes), LoopEnd()]
-        for x, place in outside.items():
-            self.placed.pop(x, None)
-            if place:
-                self.placed[x] = place
-        self.placed.update(zip(node.outputs, [passes, *state[1:], *stacked], strict=True))
 
     def _constant(self, value: Value) -> Strided:
         if isinstance(value.op, ops.Broadcast) and convert.moves(value.dtype):
@@ -295,7 +319,7 @@ class _Scheduler:
 
     def _copy(self, source: Strided, result: Strided, node: Node | None) -> Strided:
         for launch in self.kernels.launch(None, copying(source, result), self):
-            launch.nodes, launch.label = [node] if node else [], "copy"
+            launch.label, launch.sources, launch.is_copy = "copy", node.sources if node else (), True
             launch.bytes = 2 * dims.product(result.shape) * result.dtype.itemsize
             self.steps.append(launch)
         return result

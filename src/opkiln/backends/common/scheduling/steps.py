@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
-from opkiln.backends.common.plan import StepProfile, host_profile
+from opkiln.backends.common.profile import StepProfile
 from opkiln.backends.common.scheduling.buffers import Buffer, Strided
-from opkiln.graph import Dim, Guard, Node, Shape
+from opkiln.graph import Dim, Guard, Shape
 from opkiln.graph.dims import Symbol
 from opkiln.graph.evaluate import Evaluator
 
@@ -28,44 +29,30 @@ class Step:
 
 
 @dataclass(eq=False, kw_only=True)
-class KernelStep(Step):
+class Work(Step):
+    """A step that profiles list."""
+
+    label: str = ""
+    sources: tuple[str, ...] = ()
+    """The model's nodes whose work it does."""
+    flops: Dim = 0
+    bytes: Dim = 0
+    on_host: ClassVar[bool] = False
+
+    def profile(self, seconds: float, number: Evaluator) -> StepProfile:
+        flops, size = number(self.flops), number(self.bytes)
+        return StepProfile(self.label, self.sources, seconds, flops, size, self.on_host)
+
+
+@dataclass(eq=False, kw_only=True)
+class KernelStep(Work):
     """A call of generated code."""
 
     faults: Sequence[Fault] = ()
-    is_local: bool = False
-    """Whether it reads each tensor only at the place that it is about to write."""
-    nodes: Sequence[Node] = ()
-    label: str = ""
-    flops: Dim = 0
-    bytes: Dim = 0
-    """With `nodes`, `label` and `flops`, for profiles."""
-
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(source for node in self.nodes for source in node.sources))
-
-    def profile(self, seconds: float, number: Evaluator) -> StepProfile:
-        return StepProfile(self.label, self.sources, seconds, number(self.flops), number(self.bytes), False)
-
-
-@dataclass(eq=False)
-class HostCall(Step):
-    """A node that runs in NumPy."""
-
-    node: Node
-    inputs: list[Strided]
-    outputs: list[Buffer]
-
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.node.op.binds
-
-    def profile(self, seconds: float, number: Evaluator) -> StepProfile:
-        return host_profile(self.node, seconds, number)
-
-    def tensors(self) -> Iterator[Strided]:
-        yield from self.inputs
-        yield from (buffer.whole for buffer in self.outputs)
+    may_overwrite: Collection[Buffer] = ()
+    """The operands whose memory the result may take. A kernel that can write in place says so here."""
+    is_copy: bool = False
+    """Whether it only copies, and so has nothing to do in place."""
 
 
 @dataclass(eq=False)
@@ -100,14 +87,14 @@ class Stage(Step):
     """Symbols have just been bound, so the buffers that come next can be sized and allocated."""
 
     results: list[Buffer] = field(default_factory=list)
-    regions: list[list[Buffer]] = field(default_factory=list)
-    """Arena buffers. Those in one region are never alive together, and share its memory."""
+    slabs: list[list[Buffer]] = field(default_factory=list)
+    """Arena buffers. Those in one slab are never alive together, and share its memory."""
 
 
 @dataclass(eq=False)
-class LoopStart(Step):
-    counter: Symbol
-    trips: Dim
+class RegionStart(Step):
+    """The steps from here to the matching `RegionEnd` may run any number of times, or not at all."""
+
     condition: Strided
 
     def tensors(self) -> Iterator[Strided]:
@@ -115,5 +102,20 @@ class LoopStart(Step):
 
 
 @dataclass(eq=False)
-class LoopEnd(Step):
+class RegionEnd(Step):
     pass
+
+
+@dataclass(eq=False)
+class LoopStart(RegionStart):
+    """Runs the region while the condition holds, at most `trips` times."""
+
+    counter: Symbol
+    trips: Dim
+
+
+@dataclass(eq=False)
+class BranchStart(RegionStart):
+    """Runs the region once if the condition is `expected`."""
+
+    expected: bool

@@ -1,13 +1,13 @@
 """What a fused group stores: its formula, and the tensors that this reads and writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Protocol, Self
 
 from opkiln import ops
 from opkiln.backends.common.arithmetic import convert
 from opkiln.backends.common.arithmetic.formula import Apply, Formula, Gather, Given, Literal, Load, Term
-from opkiln.backends.common.scheduling.buffers import Strided
+from opkiln.backends.common.scheduling.buffers import Buffer, Strided
 from opkiln.backends.common.scheduling.steps import Fault
 from opkiln.graph import Dim, Node, Shape, Value
 from opkiln.ops.indexing import OUT_OF_RANGE
@@ -40,10 +40,19 @@ class FormulaStore:
         """With every tensor seen through `view`."""
         return replace(self, operands=list(map(view, self.operands)), result=view(self.result))
 
-    @property
-    def is_local(self) -> bool:
-        """Whether each element comes from the operands' elements at the same place."""
-        return not any(isinstance(term, Given | Gather) for term in self.formula)
+    def overwritable(self, read_elsewhere: Iterable[Strided] = ()) -> set[Buffer]:
+        """The operands that are read only at the place about to be written.
+
+        A kernel that stores each element once may overwrite them. It names the tensors that it reads itself.
+        """
+        if self.gathers:
+            return set()
+        place = self.result.stretched(self.result.shape)
+        elsewhere = {x.buffer for x in read_elsewhere}
+        for x in self.operands:
+            if replace(x, buffer=place.buffer) != place or x.dtype.itemsize != place.dtype.itemsize:
+                elsewhere.add(x.buffer)
+        return {x.buffer for x in self.operands} - elsewhere
 
 
 def copying(source: Strided, result: Strided) -> FormulaStore:

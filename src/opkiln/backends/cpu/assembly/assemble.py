@@ -1,131 +1,138 @@
-"""Steps as bytecode for the native loop. Every dim and address becomes a slot, computed once."""
+"""From scheduled steps to a plan. Every dim and address becomes a slot, computed once."""
 
-import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from opkiln.backends.common.arithmetic import convert
+from opkiln.backends.common.host_steps import Body, Size
+from opkiln.backends.common.scheduling.arena import add_stages
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage, Strided
+from opkiln.backends.common.scheduling.host_calls import HostCall
+from opkiln.backends.common.scheduling.schedule import Schedule
 from opkiln.backends.common.scheduling.steps import (
+    BranchStart,
     Check,
-    HostCall,
-    LoopEnd,
     LoopStart,
     ReadDims,
+    RegionEnd,
     Stage,
     Step,
+    Work,
     WriteDims,
 )
-from opkiln.backends.cpu.assembly.interpreter import INSTRUCTION, RESERVED_SLOTS, Opcode
+from opkiln.backends.cpu.assembly.interpreter import NativeLoop
+from opkiln.backends.cpu.assembly.tasks import TaskCounter
+from opkiln.backends.cpu.assembly.work_stealing import WorkerThread
+from opkiln.backends.cpu.assembly.writer import Writer
+from opkiln.backends.cpu.codegen.compiler import compile_routines
 from opkiln.backends.cpu.codegen.emitter import Routine
 from opkiln.backends.cpu.kernels.launch import Launch
-from opkiln.backends.cpu.runtime.huge_dims import saturated
-from opkiln.graph import Dim, Expr, Guard, dims
-from opkiln.graph.dims import Atom, Opaque
+from opkiln.backends.cpu.runtime.bytecode import Opcode
+from opkiln.backends.cpu.runtime.plan import (
+    Allocation,
+    Cost,
+    CpuPlan,
+    FailedGuard,
+    HostOperand,
+    HostStop,
+    Input,
+    KernelFault,
+    LoopPoll,
+    NewArray,
+    Output,
+    Stop,
+)
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import Expr, Guard, Shape
 from opkiln.system.memory import CACHE_LINE
 
 _DATA_POINTER = object.__basicsize__
 """Where an ndarray keeps the address of its elements. Reading it natively saves a microsecond a tensor."""
 
-_CYCLES_PER_TASK = 6000
-"""Handing work to another core costs about a microsecond, so a task should last a few."""
-_TASKS_PER_THREAD = 8
-_MIN_THREADED_CYCLES = 300_000
-"""A shorter plan runs on one thread: its data would spend longer moving between cores than being used."""
 
-_FUNCTIONS = {"floordiv": Opcode.FLOORDIV, "min": Opcode.MIN, "max": Opcode.MAX, "add": Opcode.ADD}
-
-
-@dataclass
-class Allocation:
-    """Asks Python for a stage's arena and results."""
-
-    stage: int
-    size: int
-    address: int
-    results: list[tuple[Buffer, list[int]]]
-    buffer_sizes: list[tuple[Buffer, int]]
-
-
-@dataclass
-class Stop:
-    """Why the native loop may return at an instruction."""
-
-    reason: Launch | HostCall | Allocation | Guard | LoopEnd | None
-    """None at the end of the plan."""
-    resume: int
-    slots: dict[Dim, int] = field(default_factory=dict)
-    """For a host call, where the dims that it needs are."""
-
-
-@dataclass
-class Bytecode:
-    code: array.array
-    slots: array.array
-    stops: dict[int, Stop]
-    symbols: dict[Atom, int]
-    objects: dict[Buffer, int]
-    """The slots that take the `id` of each argument and result."""
-    offsets: dict[Buffer, tuple[int, int]]
-    """For an arena buffer, its stage and the slot with its offset."""
-    huge: dict[int, int] = field(default_factory=dict)
-    """By slot, the constants that are beyond 64 bits."""
-
-
-def assemble(steps: list[Step], threads: int, address_of: Callable[[Routine], int]) -> Bytecode:
-    assembler = _Assembler(threads, address_of, _total_cycles(steps))
-    for step in steps:
+def assemble(
+    schedule: Schedule,
+    signature: list[Shape],
+    target: Target,
+    threads: int,
+    on_compile: Callable[[int, int], None] | None,
+) -> tuple[CpuPlan, list[Body]]:
+    """The plan, and the bodies of its branches and loops on the host, with which it is to be bound."""
+    assembler = _Assembler(schedule, threads)
+    for step in add_stages(schedule.steps):
         assembler.add(step)
-    return assembler.finish()
+    costs, cost_section = assembler.finish()
+    inputs = list(map(assembler.input, schedule.inputs, signature))
+    outputs = list(map(assembler.output, schedule.outputs))
+    code = compile_routines([NativeLoop(), WorkerThread(), *assembler.kernel_slots], target, on_compile)
+    plan = CpuPlan(
+        code=np.array(assembler.writer.code),
+        slots=np.array(assembler.writer.slots),
+        huge=assembler.writer.huge,
+        stops=assembler.stops,
+        inputs=inputs,
+        outputs=outputs,
+        routines=list(code.values()),
+        kernel_slots={slot: code[routine].key for routine, slot in assembler.kernel_slots.items()},
+        interpreter=code[NativeLoop()].key,
+        worker=code[WorkerThread()].key,
+        features=target.features,
+        threads=threads,
+        constants=assembler.constants,
+        constant_slots={slot: number for number, slot in assembler.constant_slots.items()},
+        costs=costs,
+        cost_section=cost_section,
+    )
+    return plan, assembler.bodies
 
 
-def _total_cycles(steps: list[Step]) -> Dim:
-    """Of the whole plan, if the inputs' shapes decide that."""
-    total = dims.total(step.cycles for step in steps if isinstance(step, Launch))
-    late = (symbol for step in steps for symbol in step.binds)
-    return total if dims.symbols(total).isdisjoint(late) else _MIN_THREADED_CYCLES
+class _OpenRegion(NamedTuple):
+    start: Step
+    top: int
+    """Its first instruction."""
+    exits: list[int]
+    """The jumps to its end."""
+    mark: int
 
 
 class _Assembler:
-    def __init__(self, threads: int, address_of: Callable[[Routine], int], total_cycles: Dim) -> None:
-        self.threads, self.address_of = threads, address_of
-        self._is_threaded = dims.minimum(total_cycles // _MIN_THREADED_CYCLES, 1)
-        self.out = Bytecode(array.array("q"), array.array("q", [0] * RESERVED_SLOTS), {}, {}, {}, {})
-        self._numbers: dict[int, int] = {}
-        self._computed: dict[object, int] = {}
-        self._arenas: list[int] = []
-        self._argument_lists: list[tuple[int, list[int]]] = []
-        self._loops: list[tuple[int, int, list[int], int]] = []
-
-    @property
-    def here(self) -> int:
-        return len(self.out.code) // INSTRUCTION
-
-    def finish(self) -> Bytecode:
-        self._stop(None, Opcode.YIELD)
-        code = self.out.code
-        for call, slots in self._argument_lists:
-            code[call * INSTRUCTION + 3] = len(code)
-            code.extend(slots)
-        return self.out
+    def __init__(self, schedule: Schedule, threads: int) -> None:
+        self.writer = Writer()
+        self.stops: dict[int, Stop] = {}
+        self.bodies: list[Body] = []
+        self.constants: list[Any] = []
+        self.kernel_slots: dict[Routine, int] = {}
+        self.constant_slots: dict[int, int] = {}
+        """By the constant's number."""
+        self._tasks = TaskCounter(self.writer, schedule.steps, threads)
+        self._constant_numbers: dict[int, int] = {}
+        """By the array's `id`."""
+        self._object_numbers = {buffer: number for number, buffer in enumerate(schedule.inputs)}
+        self._id_slots: dict[Buffer, int] = {}
+        self._arena_slots: list[int] = []
+        """For each stage, the slot with its arena's address."""
+        self._arena_places: dict[Buffer, tuple[int, int]] = {}
+        """A buffer's stage, and the slot with its offset."""
+        self._argument_slots: dict[int, list[int]] = {}
+        self._work: dict[int, Work] = {}
+        """These two are by instruction."""
+        self._open_regions: list[_OpenRegion] = []
 
     def add(self, step: Step) -> None:
+        writer = self.writer
         match step:
             case Launch():
                 self._launch(step)
-            case HostCall(node, inputs):
-                shapes = [] if node.op.binds else [x.shape for x in node.outputs]
-                shapes += [(x.offset, *x.shape, *x.strides) for x in inputs]
-                needed = [*node.op.symbolic_dims(), *(dim for shape in shapes for dim in shape)]
-                slots = {dim: self._dim(dim) for dim in needed}
-                self._stop(step, Opcode.YIELD).slots = slots
-                for symbol in node.op.binds:
-                    self._atom(symbol)
+            case HostCall():
+                self._host_call(step)
             case WriteDims(elements, target):
                 for index, element in enumerate(elements):
-                    self._emit(Opcode.STORE, self._dim(element), self._address(target), 8 * index)
+                    writer.emit(Opcode.STORE, writer.dim(element), self._address(target), 8 * index)
             case ReadDims(symbols, source):
                 for index, symbol in enumerate(symbols):
-                    self._emit(Opcode.LOAD, self._atom(symbol), self._address(source), 8 * index)
+                    writer.emit(Opcode.LOAD, writer.atom(symbol), self._address(source), 8 * index)
             case Check(guards):
                 for guard in guards:
                     self._guard(guard)
@@ -133,145 +140,185 @@ class _Assembler:
                 self._stage(step)
             case LoopStart():
                 self._start_loop(step)
-            case LoopEnd():
-                counter, top, exits, known_before = self._loops.pop()
-                while len(self._computed) > known_before:  # the body may never run
-                    self._computed.popitem()
-                self._emit(Opcode.ADD, counter, counter, self._dim(1))
-                self._stop(step, Opcode.REPEAT, 0, 0, top).resume = top
-                for jump in exits:
-                    self.out.code[jump * INSTRUCTION + 3] = self.here
+            case BranchStart():
+                self._start_branch(step)
+            case RegionEnd():
+                self._end_region()
+
+    def finish(self) -> tuple[dict[int, Cost], int]:
+        """Ends the code. Returns the steps' costs, and the start of the section that computes them."""
+        writer = self.writer
+        self._yield(None)
+        cost_section = writer.here
+        costs = {
+            instruction: Cost(work.label, work.sources, writer.dim(work.flops), writer.dim(work.bytes))
+            for instruction, work in self._work.items()
+        }
+        self._yield(None)
+        for call, slots in self._argument_slots.items():
+            writer.set_last_operand(call, len(writer.code))
+            writer.code.extend(slots)
+        return costs, cost_section
+
+    def input(self, buffer: Buffer, shape: Shape) -> Input:
+        planned = tuple(Size(self.writer.dim(dim)) if isinstance(dim, Expr) else dim for dim in shape)
+        return Input(planned, self._id_slots.get(buffer))
+
+    def output(self, buffer: Buffer) -> Output:
+        if buffer.storage is Storage.CONSTANT:
+            return Output(self._constant_number(buffer), is_constant=True, needs_copy=True)
+        number = self._object_number(buffer.predecessor or buffer)
+        return Output(number, is_constant=False, needs_copy=buffer.storage is Storage.OBJECT)
+
+    def _yield(self, stop: Stop) -> int:
+        instruction = self.writer.emit(Opcode.YIELD)
+        self.stops[instruction] = stop
+        return instruction
 
     def _launch(self, launch: Launch) -> None:
-        slots = [
-            self._address(x) if isinstance(x, Strided) else self._dim(x) for x in launch.flat_arguments()
+        writer = self.writer
+        arguments = [
+            self._address(x) if isinstance(x, Strided) else writer.dim(x) for x in launch.flat_arguments()
         ]
-        tasks = self._compute(Opcode.MIN, self._wanted_tasks(launch.cycles), self._dim(launch.units))
-        self._argument_lists.append((self.here, slots))
-        self._stop(launch, Opcode.CALL, self._dim(self.address_of(launch.entry)), tasks)
+        if (kernel := self.kernel_slots.get(launch.routine)) is None:
+            kernel = self.kernel_slots[launch.routine] = writer.new_slot()
+        call = writer.emit(Opcode.CALL, kernel, self._tasks.slot_for(launch))
+        self._argument_slots[call], self._work[call] = arguments, launch
+        self.stops[call] = KernelFault({check: x for check, x in enumerate(launch.faults, 1) if x[0]})
 
-    def _wanted_tasks(self, cycles: Dim) -> int:
-        """Beyond one for each thread, a multiple of the threads, so that their own ranges are even."""
-        one, threads = self._dim(1), self._dim(self.threads)
-        if self.threads == 1 or self._is_threaded == 0:
-            return one
-        worth = self._compute(Opcode.FLOORDIV, self._dim(cycles), self._dim(_CYCLES_PER_TASK))
-        worth = self._compute(Opcode.MUL, worth, self._dim(self._is_threaded))
-        rounds = self._compute(
-            Opcode.MIN, self._compute(Opcode.FLOORDIV, worth, threads), self._dim(_TASKS_PER_THREAD)
+    def _host_call(self, call: HostCall) -> None:
+        first_body = len(self.bodies)
+        self.bodies += call.bodies
+        stop = HostStop(
+            call.step,
+            size_slots=tuple(map(self.writer.dim, call.sizes)),
+            bodies=tuple(range(first_body, len(self.bodies))),
+            operands=[self._host_operand(x, may_be_kept=not call.step.is_primitive) for x in call.inputs],
+            results=[(self._object_number(buffer), self._id_slot(buffer)) for buffer in call.outputs],
+            found_slots=tuple(map(self.writer.atom, call.found)),
         )
-        few = self._compute(Opcode.MIN, self._compute(Opcode.MAX, worth, one), threads)
-        return self._compute(Opcode.MAX, few, self._compute(Opcode.MUL, rounds, threads))
+        self._work[self._yield(stop)] = call
+
+    def _host_operand(self, x: Strided, may_be_kept: bool) -> HostOperand:
+        """An operator may keep its inputs, in a sequence say, so it gets copies of memory that is reused."""
+        writer, buffer, itemsize = self.writer, x.buffer, x.dtype.itemsize
+        offset = writer.dim(x.offset * itemsize)
+        if buffer.storage is Storage.ARENA:
+            storage, (number, start) = "arena", self._arena_places[buffer]
+            offset = writer.compute(Opcode.ADD, start, offset)
+        elif buffer.storage is Storage.CONSTANT:
+            storage, number = "constant", self._constant_number(buffer)
+        else:
+            storage, number = "object", self._object_number(buffer)
+        return HostOperand(
+            storage,
+            number,
+            dtype=x.dtype if convert.moves(x.dtype) else None,
+            offset_slot=offset,
+            shape_slots=tuple(map(writer.dim, x.shape)),
+            stride_slots=tuple(writer.dim(stride * itemsize) for stride in x.strides),
+            needs_copy=may_be_kept and buffer.storage in (Storage.ARENA, Storage.RESULT),
+        )
 
     def _guard(self, guard: Guard) -> None:
-        value, zero, minus_one = self._dim(guard.dim), self._dim(0), self._dim(-1)
+        """Jumps over a stop if the guard holds."""
+        writer = self.writer
+        value, zero = writer.dim(guard.dim), writer.number(0)
         if guard.relation == "==":
-            self._emit(Opcode.JUMP_IF_EQUAL, value, zero, self.here + 2)
+            jumps = [writer.emit(Opcode.JUMP_IF_EQUAL, value, zero)]
         elif guard.relation == ">=":
-            self._emit(Opcode.JUMP_IF_LESS, minus_one, value, self.here + 2)
+            jumps = [writer.emit(Opcode.JUMP_IF_LESS, writer.number(-1), value)]
         else:
-            self._emit(Opcode.JUMP_IF_LESS, zero, value, self.here + 3)
-            self._emit(Opcode.JUMP_IF_LESS, value, zero, self.here + 2)
-        self._stop(guard, Opcode.YIELD)
+            jumps = [
+                writer.emit(Opcode.JUMP_IF_LESS, zero, value),
+                writer.emit(Opcode.JUMP_IF_LESS, value, zero),
+            ]
+        self._yield(FailedGuard())
+        for jump in jumps:
+            writer.set_last_operand(jump, writer.here)
 
     def _stage(self, stage: Stage) -> None:
-        number, end, line = len(self._arenas), self._dim(0), self._dim(CACHE_LINE)
-        sizes = []
-        for region in stage.regions:
-            largest = self._dim(0)
-            for buffer in region:
-                self.out.offsets[buffer] = number, end
-                sizes.append((buffer, self._dim(buffer.bytes)))
-            for size in dict.fromkeys(size for _, size in sizes[-len(region) :]):
-                largest = self._compute(Opcode.MAX, largest, size)
-            # A whole spare line also keeps buffers of equal size from sharing their cache sets.
-            lines = self._compute(Opcode.ADD, self._compute(Opcode.FLOORDIV, largest, line), self._dim(2))
-            end = self._compute(Opcode.ADD, end, self._compute(Opcode.MUL, lines, line))
-        results = [(buffer, [self._dim(dim) for dim in buffer.type.shape]) for buffer in stage.results]
-        sizes += [(buffer, self._dim(buffer.bytes)) for buffer in stage.results]
-        for buffer in stage.results:
-            self._object(buffer)
-        self._arenas.append(self._new_slot())
-        self._stop(Allocation(number, end, self._arenas[-1], results, sizes), Opcode.YIELD)
+        writer, number = self.writer, len(self._arena_slots)
+        size = writer.number(0)
+        for slab in stage.slabs:
+            self._arena_places |= dict.fromkeys(slab, (number, size))
+            size = writer.compute(Opcode.ADD, size, self._slab_size(slab))
+        results = [
+            NewArray(
+                self._object_number(x), self._id_slot(x), x.type.dtype, tuple(map(writer.dim, x.type.shape))
+            )
+            for x in stage.results
+        ]
+        buffers = [*(buffer for slab in stage.slabs for buffer in slab), *stage.results]
+        sizes = [(writer.dim(buffer.bytes), buffer.source) for buffer in buffers]
+        self._arena_slots.append(writer.new_slot())
+        self._yield(Allocation(number, size, self._arena_slots[-1], results, sizes))
 
-    def _start_loop(self, step: LoopStart) -> None:
-        counter, zero, go_on = self._atom(step.counter), self._dim(0), self._new_slot()
-        trips, flag = self._dim(step.trips), self._address(step.condition)
-        self._emit(Opcode.ADD, counter, zero, zero)
-        top = self.here
-        self._emit(Opcode.JUMP_IF_EQUAL, counter, trips)
-        self._emit(Opcode.LOAD_BYTE, go_on, flag)
-        self._emit(Opcode.JUMP_IF_EQUAL, go_on, zero)
-        self._loops.append((counter, top, [top, top + 2], len(self._computed)))
+    def _slab_size(self, slab: list[Buffer]) -> int:
+        writer = self.writer
+        largest, line = writer.number(0), writer.number(CACHE_LINE)
+        for size in dict.fromkeys(writer.dim(buffer.bytes) for buffer in slab):
+            largest = writer.compute(Opcode.MAX, largest, size)
+        # A whole spare line also keeps buffers of equal size from sharing their cache sets.
+        lines = writer.compute(Opcode.ADD, writer.compute(Opcode.FLOORDIV, largest, line), writer.number(2))
+        return writer.compute(Opcode.MUL, lines, line)
+
+    def _start_loop(self, start: LoopStart) -> None:
+        writer = self.writer
+        counter, trips, zero = writer.atom(start.counter), writer.dim(start.trips), writer.number(0)
+        condition = self._address(start.condition)
+        writer.emit(Opcode.ADD, counter, zero, zero)
+        top = writer.emit(Opcode.JUMP_IF_EQUAL, counter, trips)
+        exits = [top, self._jump_if(condition, False)]
+        self._open_regions.append(_OpenRegion(start, top, exits, writer.mark()))
+
+    def _start_branch(self, start: BranchStart) -> None:
+        skip = self._jump_if(self._address(start.condition), not start.expected)
+        self._open_regions.append(_OpenRegion(start, skip, [skip], self.writer.mark()))
+
+    def _jump_if(self, address: int, value: bool) -> int:
+        """A jump, with no target yet, that is taken if the boolean at an address has this value."""
+        writer = self.writer
+        flag = writer.new_slot()
+        writer.emit(Opcode.LOAD_BYTE, flag, address)
+        return writer.emit(Opcode.JUMP_IF_LESS if value else Opcode.JUMP_IF_EQUAL, writer.number(0), flag)
+
+    def _end_region(self) -> None:
+        writer, region = self.writer, self._open_regions.pop()
+        if isinstance(region.start, LoopStart):
+            counter = writer.atom(region.start.counter)
+            writer.emit(Opcode.ADD, counter, counter, writer.number(1))
+            self.stops[writer.emit(Opcode.REPEAT, c=region.top)] = LoopPoll(region.top)
+        for jump in region.exits:
+            writer.set_last_operand(jump, writer.here)
+        writer.forget_since(region.mark)
 
     def _address(self, x: Strided) -> int:
-        buffer = x.buffer
-        if buffer.storage == Storage.CONSTANT:
-            start = self._dim(buffer.array.ctypes.data)
-        elif buffer.storage == Storage.ARENA:
-            stage, offset = self.out.offsets[buffer]
-            start = self._compute(Opcode.ADD, self._arenas[stage], offset)
+        writer, buffer = self.writer, x.buffer
+        if buffer.storage is Storage.CONSTANT:
+            number = self._constant_number(buffer)
+            if number not in self.constant_slots:
+                self.constant_slots[number] = writer.new_slot()
+            start = self.constant_slots[number]
+        elif buffer.storage is Storage.ARENA:
+            stage, offset = self._arena_places[buffer]
+            start = writer.compute(Opcode.ADD, self._arena_slots[stage], offset)
         else:
-            start = self._compute(Opcode.LOAD, self._object(buffer.predecessor or buffer), _DATA_POINTER)
-        return (
-            start
-            if x.offset == 0
-            else self._compute(Opcode.ADD, start, self._dim(x.offset * x.dtype.itemsize))
-        )
+            start = writer.compute(Opcode.LOAD, self._id_slot(buffer.predecessor or buffer), _DATA_POINTER)
+        if x.offset == 0:
+            return start
+        return writer.compute(Opcode.ADD, start, writer.dim(x.offset * x.dtype.itemsize))
 
-    def _object(self, buffer: Buffer) -> int:
-        return self.out.objects.get(buffer) or self.out.objects.setdefault(buffer, self._new_slot())
+    def _constant_number(self, buffer: Buffer) -> int:
+        if id(buffer.array) not in self._constant_numbers:
+            self._constant_numbers[id(buffer.array)] = len(self.constants)
+            self.constants.append(buffer.array)
+        return self._constant_numbers[id(buffer.array)]
 
-    def _dim(self, dim: Dim) -> int:
-        if not isinstance(dim, Expr):
-            return self._number(int(dim))
-        if dim not in self._computed:
-            for atom in dims.innermost_first(dim, self._computed.__contains__):  # keeps the recursion shallow
-                self._atom(atom)
-            total = None
-            for monomial, coefficient in dims.terms(dim).items():
-                factors = [self._atom(atom) for atom in monomial]
-                if coefficient != 1 or not factors:
-                    factors.append(self._number(coefficient))
-                term = factors.pop(0)
-                for factor in factors:
-                    term = self._compute(Opcode.MUL, term, factor)
-                total = term if total is None else self._compute(Opcode.ADD, total, term)
-            assert total is not None
-            self._computed[dim] = total
-        return self._computed[dim]
+    def _object_number(self, buffer: Buffer) -> int:
+        return self._object_numbers.setdefault(buffer, len(self._object_numbers))
 
-    def _number(self, number: int) -> int:
-        if number not in self._numbers:
-            self._numbers[number] = slot = self._new_slot(saturated(number))
-            if saturated(number) != number:
-                self.out.huge[slot] = number
-        return self._numbers[number]
-
-    def _atom(self, atom: Atom) -> int:
-        if not isinstance(atom, Opaque):
-            return self.out.symbols.get(atom) or self.out.symbols.setdefault(atom, self._new_slot())
-        if atom not in self._computed:
-            operands = self._dim(atom.left), self._dim(atom.right)
-            self._computed[atom] = self._compute(_FUNCTIONS[atom.function], *operands)
-        return self._computed[atom]
-
-    def _compute(self, opcode: Opcode, b: int, c: int) -> int:
-        if (opcode, b, c) not in self._computed:
-            self._computed[opcode, b, c] = slot = self._new_slot()
-            self._emit(opcode, slot, b, c)
-        return self._computed[opcode, b, c]
-
-    def _new_slot(self, value: int = 0) -> int:
-        self.out.slots.append(value)
-        return len(self.out.slots) - 1
-
-    def _emit(self, opcode: Opcode, a: int = 0, b: int = 0, c: int = 0) -> None:
-        self.out.code.extend((opcode, a, b, c))
-
-    def _stop(
-        self, reason: Launch | HostCall | Allocation | Guard | LoopEnd | None, opcode: Opcode, *operands: int
-    ) -> Stop:
-        self.out.stops[self.here] = stop = Stop(reason, self.here + 1)
-        self._emit(opcode, *operands)
-        return stop
+    def _id_slot(self, buffer: Buffer) -> int:
+        if buffer not in self._id_slots:
+            self._id_slots[buffer] = self.writer.new_slot()
+        return self._id_slots[buffer]

@@ -1,6 +1,5 @@
 """Words that threads share, and ways to wait for them."""
 
-import time
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -8,6 +7,7 @@ from llvmlite import ir
 from opkiln.backends.cpu.codegen.emitter import WORD, Emitter, Index
 from opkiln.backends.cpu.codegen.values import I32, Pointer, Reg, call
 from opkiln.graph import dtypes
+from opkiln.system import clocks
 
 
 @dataclass
@@ -48,5 +48,5 @@ def pause(k: Emitter) -> None:
 
 def nanoseconds(k: Emitter) -> Reg:
     now = k.local(dtypes.int64, 2)
-    k.call("clock_gettime", time.CLOCK_MONOTONIC, now)
+    k.call(clocks.READ_CLOCK, clocks.MONOTONIC, now)
     return now[0] * 1_000_000_000 + now[1]

@@ -1,59 +1,31 @@
-"""The native loop that runs a plan's bytecode.
+"""The native loop that runs a plan's bytecode, which `runtime/bytecode.py` defines.
 
-An instruction is four words: an opcode and three operands, most of them slot numbers. Slots hold every
-number that a plan needs: constants, dims and addresses. The loop returns to Python only at `YIELD`, at
-a kernel's fault, at a dim too large for a slot (see `huge_dims`), and now and then inside a long loop.
+It returns to Python only at `YIELD`, at a kernel's fault, at a dim too large for a slot (see
+`runtime/huge_dims.py`), and now and then inside a long loop.
 """
 
-import enum
 from dataclasses import dataclass
 
 from opkiln.backends.cpu.assembly.atomics import Atomic, nanoseconds
-from opkiln.backends.cpu.assembly.work_stealing import Field, Spread
+from opkiln.backends.cpu.assembly.work_stealing import RunInParallel
 from opkiln.backends.cpu.codegen.emitter import WORD, Emitter, Routine
-from opkiln.backends.cpu.codegen.kernel import FAULT
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
+from opkiln.backends.cpu.runtime.bytecode import FAULT, HIGHEST, INSTRUCTION, LOWEST, POOL, TIMES, Opcode
+from opkiln.backends.cpu.runtime.pool import Field
 from opkiln.graph import dtypes
 
-POOL, TIMES = 2, 3
-"""Slots: the thread pool's address, and that of a table of nanoseconds by instruction, if profiling."""
-RESERVED_SLOTS = 4
-INSTRUCTION = 4
-
 _POLL_NANOSECONDS = 20_000_000
-LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
-
-
-class Opcode(enum.IntEnum):
-    ADD = enum.auto()
-    """a = b + c."""
-    MUL = enum.auto()
-    FLOORDIV = enum.auto()
-    MIN = enum.auto()
-    MAX = enum.auto()
-    LOAD = enum.auto()
-    """a = the word at address b, plus c bytes."""
-    LOAD_BYTE = enum.auto()
-    STORE = enum.auto()
-    JUMP_IF_LESS = enum.auto()
-    """To instruction c, if a < b."""
-    JUMP_IF_EQUAL = enum.auto()
-    REPEAT = enum.auto()
-    """Back to instruction c; by way of Python if it is time to look for Ctrl-C."""
-    CALL = enum.auto()
-    """The kernel at address a, as b tasks, with the list of argument slots at code word c."""
-    YIELD = enum.auto()
 
 
 @dataclass(frozen=True)
-class Interpreter(Routine):
+class NativeLoop(Routine):
     """(code, slots, first instruction) -> the instruction at which it stopped."""
 
     def parameter_count(self) -> int:
         return 3
 
     def callees(self) -> tuple[Routine, ...]:
-        return (Spread(),)
+        return (RunInParallel(),)
 
     def define(self, k: Emitter) -> None:
         code, slots = (Pointer(address, dtypes.int64) for address in k.parameters[:2])
@@ -129,7 +101,7 @@ def _call(k: Emitter, slots: Pointer, here: Reg, kernel: Reg, tasks: Reg, argume
         # If another call is using the pool, this launch runs on its own thread rather than wait.
         taken = Atomic(k, pool + Field.TAKEN)
         with k.when(taken.replace(0, 1)):
-            k.call(Spread(), pool, kernel, slots, arguments, tasks)
+            k.call(RunInParallel(), pool, kernel, slots, arguments, tasks)
             taken.store(0)
             alone.value = 0
     with k.when(alone.value):

@@ -5,40 +5,19 @@ from the back of the others'. The caller waits for tasks and never for threads, 
 asleep or descheduled delays nobody: its range is simply taken from it.
 """
 
-import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from opkiln.backends.cpu.assembly.atomics import Atomic, nanoseconds, pause
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
+from opkiln.backends.cpu.runtime.pool import LINE, Field
 from opkiln.graph import dtypes
-
-LINE = 16
-"""Words that different threads write are this far apart, since cores fetch cache lines in pairs."""
+from opkiln.system import threads as system
 
 _SPIN_NANOSECONDS = 1_000_000
 """How long a worker waits for the next launch before it sleeps. Waking one takes 50 microseconds."""
 _SPINS_PER_YIELD = 256
-
-
-class Field(enum.IntEnum):
-    """The words of a pool."""
-
-    EPOCH = 0
-    KERNEL = 1
-    SLOTS = 2
-    ARGUMENTS = 3
-    TASKS = 4
-    UNFINISHED = LINE
-    THREADS = 2 * LINE
-    SLEEPERS = 2 * LINE + 1
-    JOINED = 2 * LINE + 2
-    TAKEN = 3 * LINE
-    MUTEX = 4 * LINE
-    CONDITION = 5 * LINE
-    RANGES = 6 * LINE
-    """For each thread, a line holding `front | back << 32`."""
 
 
 def _spin_until(k: Emitter, done: Callable[[], Reg]) -> None:
@@ -49,11 +28,11 @@ def _spin_until(k: Emitter, done: Callable[[], Reg]) -> None:
         pause(k)
         spins.value += 1
         with k.when((spins.value % _SPINS_PER_YIELD).equals(0), likely=False):
-            k.call("sched_yield")
+            k.call(system.YIELD)
 
 
 @dataclass(frozen=True)
-class Work(Routine):
+class RunTasks(Routine):
     """(pool, thread): run tasks of the present launch until none is left."""
 
     def parameter_count(self) -> int:
@@ -81,14 +60,14 @@ class Work(Routine):
 
 
 @dataclass(frozen=True)
-class Spread(Routine):
+class RunInParallel(Routine):
     """(pool, kernel, slots, arguments, tasks): run a launch on all threads, and wait for it."""
 
     def parameter_count(self) -> int:
         return 5
 
     def callees(self) -> tuple[Routine, ...]:
-        return (Work(),)
+        return (RunTasks(),)
 
     def define(self, k: Emitter) -> None:
         pool, tasks = Pointer(k.parameters[0], dtypes.int64), k.parameters[4]
@@ -103,23 +82,23 @@ class Spread(Routine):
             Atomic(k, pool + (Field.RANGES + thread * LINE)).store(front | back << 32)
         Atomic(k, pool + Field.EPOCH).add(1)
         with k.when(Atomic(k, pool + Field.SLEEPERS).load() > 0, likely=False):
-            k.call("pthread_mutex_lock", pool + Field.MUTEX)
+            k.call(system.LOCK, pool + Field.MUTEX)
             Atomic(k, pool + Field.SLEEPERS).store(0)
-            k.call("pthread_cond_broadcast", pool + Field.CONDITION)
-            k.call("pthread_mutex_unlock", pool + Field.MUTEX)
-        k.call(Work(), pool, 0)
+            k.call(system.WAKE_ALL, pool + Field.CONDITION)
+            k.call(system.UNLOCK, pool + Field.MUTEX)
+        k.call(RunTasks(), pool, 0)
         _spin_until(k, lambda: unfinished.load().equals(0))
 
 
 @dataclass(frozen=True)
-class Worker(Routine):
+class WorkerThread(Routine):
     """(pool): the life of a worker thread."""
 
     def parameter_count(self) -> int:
         return 1
 
     def callees(self) -> tuple[Routine, ...]:
-        return (Work(),)
+        return (RunTasks(),)
 
     def define(self, k: Emitter) -> None:
         pool = Pointer(k.parameters[0], dtypes.int64)
@@ -127,13 +106,13 @@ class Worker(Routine):
         me = Atomic(k, pool + Field.JOINED).add(1) + 1
         with k.loop():
             seen = epoch.load()
-            k.call(Work(), pool, me)
+            k.call(RunTasks(), pool, me)
             bedtime = nanoseconds(k) + _SPIN_NANOSECONDS
             _spin_until(k, lambda: ~epoch.load().equals(seen) | (nanoseconds(k) > bedtime))
             with k.when(epoch.load().equals(seen), likely=False):
-                k.call("pthread_mutex_lock", mutex)
+                k.call(system.LOCK, mutex)
                 with k.loop() as until:
                     Atomic(k, pool + Field.SLEEPERS).add(1)
                     until(~epoch.load().equals(seen))
-                    k.call("pthread_cond_wait", pool + Field.CONDITION, mutex)
-                k.call("pthread_mutex_unlock", mutex)
+                    k.call(system.WAIT, pool + Field.CONDITION, mutex)
+                k.call(system.UNLOCK, mutex)

@@ -3,35 +3,27 @@
 import contextlib
 import hashlib
 import os
-from pathlib import Path
 
 import llvmlite
 
+from opkiln import source_digest
 from opkiln.files import write_whole
 from opkiln.system.folders import cache_folder
 
 _DIGEST_BYTES = 32
-_ENGINE = "graph", "ops", "passes", "backends"
-"""The packages whose source can shape generated code."""
 
 
-def _generator_version() -> bytes:
-    """Changes with LLVM and with the engine's source, so stale code is never loaded."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    root = Path(__file__).parents[3]
-    sources = sorted(source for package in _ENGINE for source in (root / package).rglob("*.py"))
-    for source in sources:
-        digest.update(source.read_bytes())
-    # An application that is frozen without its source has no way to tell its versions apart.
-    return digest.digest() if sources else os.urandom(_DIGEST_BYTES)
+def _generator_version() -> str:
+    """The compiler is imported later than the package. After an upgrade in between, it is a mixture."""
+    is_mixture = source_digest.on_disk() != source_digest.AT_IMPORT
+    return f"{llvmlite.__version__} {os.urandom(32).hex() if is_mixture else source_digest.AT_IMPORT}"
 
 
 _GENERATOR_VERSION = _generator_version()
-"""Taken on import. Later, an upgrade may have replaced the files of the code that is running."""
 
 
 def key(description: str) -> str:
-    return hashlib.sha256(_GENERATOR_VERSION + description.encode()).hexdigest()[:40]
+    return hashlib.sha256(f"{_GENERATOR_VERSION} {description}".encode()).hexdigest()[:40]
 
 
 def _checksum(key: str, code: bytes) -> bytes:

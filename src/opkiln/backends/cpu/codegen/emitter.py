@@ -11,7 +11,7 @@ A Python `for` over one of these runs its body once (`spans`: once more, for the
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from typing import Any
 from llvmlite import ir
 
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, call, literal, llvm_type
+from opkiln.backends.cpu.runtime.linker import callee_symbol
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import DType, dtypes
 from opkiln.system.memory import CACHE_LINE
@@ -33,6 +34,10 @@ class Routine:
 
     The description alone determines the code, so its `repr` is the key in the kernel cache.
     """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
 
     def parameter_count(self) -> int:
         raise NotImplementedError
@@ -64,6 +69,10 @@ class Variable:
 class Emitter:
     def __init__(self, module: ir.Module, name: str, routine: Routine, target: Target) -> None:
         self.target = target
+        self.result: Index = 0
+        """What the routine returns if it reaches its end."""
+        self.on_return: list[Callable[[], None]] = []
+        """Each emits code that is to run before the routine returns, wherever it does."""
         self._callees = routine.callees()
         function = ir.Function(module, ir.FunctionType(WORD, [WORD] * routine.parameter_count()), name)
         function.attributes.add("nounwind")
@@ -73,7 +82,7 @@ class Emitter:
         self.parameters = [Reg(self.builder, argument, dtypes.int64) for argument in function.args]
 
     def finish(self) -> None:
-        self.builder.ret(WORD(0))
+        self.return_(self.result)
         self._stack.branch(self._first_block)
 
     def constant(self, number: Any, dtype: DType = dtypes.int64, lanes: int = 1) -> Reg:
@@ -110,6 +119,8 @@ class Emitter:
                     yield outcome
 
     def return_(self, result: Index = 0) -> None:
+        for emit in self.on_return:
+            emit()
         self.builder.ret(self.index(result).ir)
 
     @contextmanager
@@ -172,18 +183,14 @@ class LoopExit:
         self.builder.position_at_end(rest)
 
 
-def callee_symbol(position: int) -> str:
-    return f"callee{position}"
-
-
 def ceildiv(a: Reg, b: Index) -> Reg:
     return (a + (b - 1)) // b
 
 
-def unravel(index: Reg, extents: list[Reg]) -> list[Reg]:
+def unravel(index: Reg, extents: Sequence[Reg]) -> list[Reg]:
     """The coordinates of a flat index. The first extent is not needed, and so not read."""
     coordinates = []
-    for extent in extents[:0:-1]:
+    for extent in reversed(extents[1:]):
         coordinates.append(index % extent)
         index = index // extent
     return [index, *coordinates[::-1]] if extents else []

@@ -6,22 +6,27 @@ kernel gets a list of which slots they are. It does the share of its work that `
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 from opkiln.backends.cpu.codegen.emitter import Emitter, Index, Routine
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
+from opkiln.backends.cpu.runtime.bytecode import FAULT, FAULT_VALUE
 from opkiln.graph import DType, dtypes
 
-FAULT, FAULT_VALUE = 0, 1
-"""The slots in which a kernel reports bad data: which of its checks failed, from 1, and on what."""
+ArgumentLayout: TypeAlias = "tuple[type, tuple[ArgumentLayout, ...]] | None"
+"""None for a single argument. For several: `list` or a named tuple's class, and the layout of each item."""
 
 
 @dataclass(frozen=True)
 class Kernel:
+    writes_in_place: ClassVar[bool] = False
+    """Whether it stores each element once, through its epilogue, which may then overwrite its own operands."""
+
     @property
     def name(self) -> str:
-        return type(self).__name__.lower()
+        return type(self).__name__.removesuffix("Kernel").lower()
 
     def callees(self) -> tuple[Routine, ...]:
         return ()
@@ -31,11 +36,15 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Entry(Routine):
-    """A kernel with the layout of its arguments: each one's name, and its length if it is a list."""
+class KernelRoutine(Routine):
+    """A kernel with the name and the layout of each argument."""
 
     kernel: Kernel
-    layout: tuple[tuple[str, int | None], ...]
+    layouts: tuple[tuple[str, ArgumentLayout], ...]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
 
     def parameter_count(self) -> int:
         return 5
@@ -44,24 +53,26 @@ class Entry(Routine):
         return self.kernel.callees()
 
     def define(self, k: Emitter) -> None:
-        self.kernel.emit(k, Arguments(k, self.layout))
+        self.kernel.emit(k, Arguments(k, self.layouts))
 
 
 class Arguments:
-    """`args.rows` is the argument that the launch named "rows": a register, or a list of them."""
+    """`args.rows` is the argument that the launch named "rows": a register, or a list or named tuple."""
 
-    def __init__(self, k: Emitter, layout: tuple[tuple[str, int | None], ...]) -> None:
+    def __init__(self, k: Emitter, layouts: tuple[tuple[str, ArgumentLayout], ...]) -> None:
         self._k = k
         slots, which, self.task, self.tasks, self.worker = k.parameters
         self._slots = Pointer(slots, dtypes.int64)
-        positions = iter(range(sum(1 if length is None else length for _, length in layout)))
+        positions = itertools.count()
 
-        def load() -> Reg:
-            return self._slots[Pointer(which, dtypes.int64)[next(positions)]]
+        def load(layout: ArgumentLayout) -> Any:
+            if layout is None:
+                return self._slots[Pointer(which, dtypes.int64)[next(positions)]]
+            container, items = layout
+            loaded = list(map(load, items))
+            return loaded if container is list else container(*loaded)
 
-        self._named = {
-            name: load() if length is None else [load() for _ in range(length)] for name, length in layout
-        }
+        self._named = {name: load(layout) for name, layout in layouts}
 
     def __getattr__(self, name: str) -> Any:
         return self._named[name]

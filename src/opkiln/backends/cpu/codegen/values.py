@@ -27,9 +27,12 @@ _INSTRUCTIONS = {
     "<<": ("", "shl", "shl"),
     ">>": ("", "ashr", "lshr"),
 }
-"""For floats, signed integers and unsigned ones."""
-_INTRINSICS = {name: name for name in ("fabs", "copysign", "sqrt", "floor", "ceil", "rint")} | {
-    "fma": "fmuladd"
+_COMPARISONS = "fcmp_ordered", "icmp_signed", "icmp_unsigned"
+_FLOAT, _SIGNED, _UNSIGNED = range(3)
+"""The columns of those two tables, which name methods of llvmlite's builder."""
+_INTRINSICS = {
+    "fma": "fmuladd",
+    **{name: name for name in ("fabs", "copysign", "sqrt", "floor", "ceil", "rint")},
 }
 """Any other function is a call of the C library for each lane."""
 
@@ -89,6 +92,10 @@ class Reg(Lanes):
     lanes: int = 1
     known: Any = None
 
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize * self.lanes
+
     def like(self, number: ir.Value | float) -> Reg:
         """An LLVM value, or a number, with this register's type."""
         if isinstance(number, ir.Value):
@@ -114,10 +121,10 @@ class Reg(Lanes):
 
     def operate(self, symbol: str, other: Reg | float) -> Reg:
         a, b = self.unify(other)
-        kind = 0 if a.is_float else 1 if a.is_signed else 2
+        kind = _FLOAT if a.is_float else _SIGNED if a.is_signed else _UNSIGNED
         if symbol in _INSTRUCTIONS:
             return a.like(getattr(a.builder, _INSTRUCTIONS[symbol][kind])(a.ir, b.ir))
-        compare = getattr(a.builder, ("fcmp_ordered", "icmp_signed", "icmp_unsigned")[kind])
+        compare = getattr(a.builder, _COMPARISONS[kind])
         return Reg(a.builder, compare(symbol, a.ir, b.ir), dtypes.bool_, a.lanes)
 
     def __floordiv__(self, other: Reg | int) -> Reg:
@@ -134,8 +141,11 @@ class Reg(Lanes):
             return self.like(self.builder.fneg(self.ir))
         if name in _INTRINSICS:
             return self.intrinsic(_INTRINSICS[name], *others)
-        x, *_ = operands = self.unify(*others)
-        name, scalar = name + "f" * (x.dtype == dtypes.float32), llvm_type(x.dtype)
+        operands = self.unify(*others)
+        x = operands[0]
+        scalar = llvm_type(x.dtype)
+        if x.dtype == dtypes.float32:
+            name += "f"
         lanes = [call(x.builder, name, scalar, *(y.lane(i).ir for y in operands)) for i in range(x.lanes)]
         if x.lanes == 1:
             return x.like(lanes[0])
@@ -149,6 +159,10 @@ class Reg(Lanes):
         regs = self.unify(*others)
         type = regs[0].ir.type
         return regs[0].like(call(self.builder, f"llvm.{name}.{_mangle(type)}", type, *(x.ir for x in regs)))
+
+    def instruction(self, name: str, *operands: Reg) -> Reg:
+        """One processor's intrinsic, whose result has this register's type. LLVM aborts if the target lacks it."""
+        return self.like(call(self.builder, f"llvm.{name}", self.ir.type, *(x.ir for x in operands)))
 
     def select(self, if_true: Reg | float, if_false: Reg | float) -> Reg:
         typed = if_true if isinstance(if_true, Reg) else if_false
@@ -168,21 +182,21 @@ class Reg(Lanes):
             return ~self.equals(0)
         if dtypes.float16 in (self.dtype, dtype):
             return self._to_or_from_half(dtype)
-        type, grows = llvm_type(dtype, self.lanes), dtype.itemsize > self.dtype.itemsize
-        if self.is_float:
-            name = (
-                ("fpext" if grows else "fptrunc")
-                if dtype in _FLOATS
-                else "fptosi"
-                if dtype.kind == "i"
-                else "fptoui"
-            )
-        elif dtype in _FLOATS:
-            name = "sitofp" if self.is_signed else "uitofp"
-        else:
-            name = ("sext" if self.is_signed else "zext") if grows or self.dtype == dtypes.bool_ else "trunc"
-        value = self.ir if type == self.ir.type else getattr(self.builder, name)(self.ir, type)
+        type = llvm_type(dtype, self.lanes)
+        value = self.ir if type == self.ir.type else self._conversion_to(dtype)(self.ir, type)
         return Reg(self.builder, value, dtype, self.lanes)
+
+    def _conversion_to(self, dtype: DType) -> Callable[[ir.Value, ir.Type], ir.Value]:
+        builder, grows = self.builder, dtype.itemsize > self.dtype.itemsize or self.dtype == dtypes.bool_
+        if self.is_float and dtype in _FLOATS:
+            return builder.fpext if grows else builder.fptrunc
+        if self.is_float:
+            return builder.fptosi if dtype.kind == "i" else builder.fptoui
+        if dtype in _FLOATS:
+            return builder.sitofp if self.is_signed else builder.uitofp
+        if grows:
+            return builder.sext if self.is_signed else builder.zext
+        return builder.trunc
 
     def _to_or_from_half(self, dtype: DType) -> Reg:
         builder, type = self.builder, llvm_type(dtype, self.lanes)

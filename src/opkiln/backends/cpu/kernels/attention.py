@@ -11,13 +11,16 @@ import numpy as np
 
 from opkiln.backends.common.arithmetic import functions
 from opkiln.backends.common.scheduling.buffers import Strided
-from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
-from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
+from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
+from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, transpose
-from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import EpilogueEmitter, Store
 from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.lowering.attention import LaidOutAttention
-from opkiln.backends.cpu.microkernels.base import Microkernel, choose_microkernel
+from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Request, Rows
+from opkiln.backends.cpu.microkernels.choice import MANY_COLUMNS, choose_register_tile
+from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.graph import dims
 from opkiln.graph.dtypes import float32, int32, int64
 from opkiln.passes.attention import Attention
@@ -27,14 +30,14 @@ _EXPONENT_BITS = 0x7F800000
 
 
 @dataclass(frozen=True)
-class FusedAttention(Kernel):
-    epilogue: Epilogue
+class FusedAttention(ProductKernel):
     op: Attention
     per_query: tuple[bool, ...]
     """For each operand of the adjustments, whether it differs from query to query."""
-    scoring: tuple[Microkernel, ...]
+    scoring: tuple[RegisterTile, RegisterTile]
     """A narrow one for the last few queries, and a wide one."""
-    mixing: Microkernel
+    mixing: RegisterTile
+    """Sums the values by their weights."""
 
     @property
     def name(self) -> str:
@@ -44,19 +47,17 @@ class FusedAttention(Kernel):
     def block(self) -> int:
         return self.scoring[-1].width
 
-    def callees(self) -> tuple[Routine, ...]:
+    def microkernels(self) -> tuple[Microkernel, ...]:
         return (*self.scoring, self.mixing)
 
-    def emit(self, k: Emitter, args: Arguments) -> None:
-        epilogue, block, mixing = EpilogueEmitter(self.epilogue, k, args), self.block, self.mixing
+    def emit_task(self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter) -> None:
+        block, mixing = self.block, self.mixing
+        # The scratch memory holds the packed queries, the scores, and the addresses of the keys.
         queries = Pointer(args.scratch(), float32)
         scores = queries + (args.depth + mixing.lanes) * block
-        key_rows = (scores + args.keys * block).to(int64)
-        score_columns, factors, mixed = (
-            k.local(int64, block),
-            k.local(float32, block),
-            k.local(float32, block * mixing.width),
-        )
+        keys = Rows((scores + args.keys * block).to(int64), args.keys, args.depth)
+        factors, mixed = k.local(float32, block), k.local(float32, block * mixing.width)
+        score_columns = k.local(int64, block)
         for query in k.range(block):
             score_columns[query] = (scores + query).address
 
@@ -64,19 +65,20 @@ class FusedAttention(Kernel):
         for unit in k.range(*args.share(epilogue.row_count // args.queries * blocks)):
             first = unit % blocks * block
             top, count = unit // blocks * args.queries + first, (args.queries - first).min(block)
-            q, keys, values, *operands = epilogue.sources(top)
-            self._pack_queries(k, args, q, count, queries)
+            first_query, first_key, values, *operands = epilogue.sources(top)
+            self._pack_queries(k, args, first_query, count, queries)
             for key in k.range(args.keys):
-                key_rows[key] = (keys + key * args.key_stride).address
-            self._score(k, args, key_rows, queries, scores, count)
+                keys.table[key] = (first_key + key * args.key_stride).address
+            self._score(k, keys, queries, scores, count)
             for lane in k.range(0, count, mixing.lanes):
                 span = Span(lane, mixing.lanes, k.mask(count - lane, mixing.lanes))
                 factors.store(lane, self._softmax(k, args, scores + lane, operands, span))
+
+            weights = Rows(score_columns, count, args.keys)
             for left in k.range(0, epilogue.columns, mixing.width):
                 tries = k.variable(0)
                 with k.loop() as until:
-                    step = args.value_stride * 4
-                    mixing.call(k, score_columns, count, args.keys, values + left, mixed, panel_step=step)
+                    mixing.multiply(k, weights, Matrix(values + left, args.value_stride * 4), Matrix(mixed))
                     tries.value += 1
                     until(self._is_finite(k, mixed, count * mixing.width) | (tries.value > 1))
                     self._normalize(k, args, scores, factors, count)
@@ -110,22 +112,12 @@ class FusedAttention(Kernel):
                 for i, column in enumerate(transpose([row[span] for row in rows])):
                     panel.store((span.index + i) * self.block + first, column * scale)
 
-    def _score(
-        self, k: Emitter, args: Arguments, key_rows: Pointer, queries: Pointer, scores: Pointer, count: Reg
-    ) -> None:
-        (narrow, wide), step = self.scoring, 4 * self.block
-        for few in k.either(count <= self.block - narrow.width):
-            for lane in k.range(0, count, (narrow if few else wide).width):
-                (narrow if few else wide).call(
-                    k,
-                    key_rows,
-                    args.keys,
-                    args.depth,
-                    queries + lane,
-                    scores + lane,
-                    panel_step=step,
-                    sums_step=step,
-                )
+    def _score(self, k: Emitter, keys: Rows, queries: Pointer, scores: Pointer, count: Reg) -> None:
+        (narrow, wide), pitch = self.scoring, 4 * self.block
+        for has_few_queries in k.either(count <= self.block - narrow.width):
+            micro = narrow if has_few_queries else wide
+            for lane in k.range(0, count, micro.width):
+                micro.multiply(k, keys, Matrix(queries + lane, pitch), Matrix(scores + lane, pitch))
 
     def _softmax(
         self, k: Emitter, args: Arguments, scores: Pointer, operands: list[Pointer], span: Span
@@ -144,7 +136,8 @@ class FusedAttention(Kernel):
             scores.store(key * self.block, weight)
             total.value += weight
         if self.op.zero_nan:
-            with k.when((lost := total.value.is_nan()).any(), likely=False):
+            lost = total.value.is_nan()
+            with k.when(lost.any(), likely=False):
                 for key in k.range(args.keys):
                     scores.store(key * self.block, lost.select(0, scores.load(key * self.block, lanes)))
                 total.value = lost.select(0, total.value)
@@ -166,8 +159,12 @@ def launch_attention(
 ) -> Launch:
     """The operands are `[..., keys, queries]`. The values' columns are padded to fill the microkernel."""
     shape, target = store.result.shape, store.target
-    lanes, wide = target.lanes(float32), choose_microkernel(target, float32, 1 << 10)
-    mixing = replace(choose_microkernel(target, float32, shape[-1]), left_step=wide.width)
+    lanes = target.lanes(float32)
+    narrow, wide, mixing = (
+        choose_register_tile(target, Request(float32, float32, columns))
+        for columns in (lanes, MANY_COLUMNS, shape[-1])
+    )
+    # An axis of length 1 gets the stride 0, and so broadcasts.
     q, keys, values, *spread = (x.stretched(x.shape) for x in (q, keys, values, *operands))
 
     def by_row(x: Strided, query_stride: dims.Dim) -> Strided:
@@ -183,7 +180,7 @@ def launch_attention(
     )
     per_query = tuple(x.strides[-1] != 0 for x in spread)
     kernel = FusedAttention(
-        bound.epilogue, op.attention, per_query, (choose_microkernel(target, float32, lanes), wide), mixing
+        bound.epilogue, op.attention, per_query, (narrow, wide), replace(mixing, left_step=wide.width)
     )
     (count, depth), units = keys.shape[-2:], dims.product(shape[:-2]) * dims.ceildiv(shape[-2], wide.width)
     return bound.launch(

@@ -20,8 +20,9 @@ def _piece(epilogue: Epilogue) -> int:
 
 
 @dataclass(frozen=True)
-class Elementwise(Kernel):
+class ElementwiseKernel(Kernel):
     epilogue: Epilogue
+    writes_in_place = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue, piece = EpilogueEmitter(self.epilogue, k, args), _piece(self.epilogue)
@@ -41,12 +42,12 @@ def launch_elementwise(store: Store) -> Launch:
     piece = _piece(bound.epilogue)
     lane_by_lane = bound.rows * bound.columns if piece == _STRIDED_PIECE else 0
     return bound.launch(
-        Elementwise(bound.epilogue), bound.rows * dims.ceildiv(bound.columns, piece), lane_by_lane
+        ElementwiseKernel(bound.epilogue), bound.rows * dims.ceildiv(bound.columns, piece), lane_by_lane
     )
 
 
 @dataclass(frozen=True)
-class Iota(Kernel):
+class IotaKernel(Kernel):
     epilogue: Epilogue
 
     def emit(self, k: Emitter, args: Arguments) -> None:
@@ -58,4 +59,4 @@ class Iota(Kernel):
 
 def launch_iota(store: Store) -> Launch:
     bound = store.bind()
-    return bound.launch(Iota(bound.epilogue), 1)
+    return bound.launch(IotaKernel(bound.epilogue), 1)

@@ -95,7 +95,7 @@ class Store(FormulaStore):
             "gather_axes": [dim for axis in self.gathers for dim in axis],
         }
         epilogue = Epilogue(self.formula, accesses, len(sources), lanes, whole)
-        return BoundEpilogue(epilogue, arguments, dims.product(extents), shape[-1], self.faults)
+        return BoundEpilogue(epilogue, arguments, dims.product(extents), shape[-1], self.faults, self.target)
 
 
 @dataclass
@@ -105,6 +105,7 @@ class BoundEpilogue:
     rows: Dim
     columns: Dim
     faults: list[Fault]
+    target: Target
 
     def launch(
         self, kernel: Kernel, units: Dim, cycles: Dim = 0, scratch: Dim | None = None, **arguments: Any

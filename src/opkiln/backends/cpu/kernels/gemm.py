@@ -1,7 +1,6 @@
-"""Matmul and convolution: the loops around the microkernel.
+"""Matmul and convolution on panels that were packed beforehand: the loops around the microkernel.
 
-    strip   the rows that one call of the microkernel sums, and that the epilogue then stores while they are hot
-    block   the strips that meet one panel before the next panel is read; its rows stay in the L2 cache
+A *block* is the strips of rows that meet one panel before the next panel is read. It stays in the L2 cache.
 
 The units of work are (matrix, block, panel, strip), in that order. A thread's range of them is therefore
 its own rows where there are many, and its own panels where the rows fit one block, so that each weight
@@ -12,134 +11,97 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from opkiln.backends.common.scheduling.buffers import Strided
-from opkiln.backends.cpu.codegen.emitter import Emitter, Index, Routine, Variable, ceildiv
-from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
+from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
+from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.kernels.epilogue import BoundEpilogue, Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import BoundEpilogue, EpilogueEmitter, Store
 from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.kernels.windows import is_within, lines, window_arguments
 from opkiln.backends.cpu.lowering.packed import PackedConv, PackedMatMul
-from opkiln.backends.cpu.microkernels.base import Microkernel
+from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Prefetch, Rows
 from opkiln.graph import Dim, dims, dtypes
 from opkiln.system.memory import CACHE_LINE
 
-STRIP = 24
-"""A multiple of every tile height."""
 _ROW_PREFERENCE = 5
 """Moving a written value to another core costs about this many reads of a shared weight (on Zen 4)."""
 _BLOCK_BYTES = 192 << 10
-_BLOCK_STRIPS = 9, 16
-"""The least keeps reading a panel cheap beside using it. The most keeps the results in cache."""
-
-
-class _Strip(NamedTuple):
-    table: Pointer
-    rows: Reg
-    panel: Pointer
-    sums: Pointer
-    ahead: Variable
-
-
-def _sum(k: Emitter, args: Arguments, micro: Microkernel, strip: _Strip, shift: Index = 0) -> None:
-    table, rows, panel, sums, ahead = strip
-    ahead.value = micro.call(
-        k,
-        table,
-        rows,
-        args.depth,
-        panel,
-        sums,
-        taps=args.taps,
-        shift=shift,
-        ahead=(ahead.value, args.ahead_step),
-    )
+_MIN_BLOCK_ROWS = 216
+"""Keeps reading a panel cheap beside using it."""
+_MAX_BLOCK_ROWS = 384
+"""Keeps the results in cache."""
 
 
 @dataclass(frozen=True)
-class Gemm(Kernel):
-    epilogue: Epilogue
+class Gemm(ProductKernel):
     microkernel: Microkernel
 
     @property
     def name(self) -> str:
         return "matmul"
 
-    def callees(self) -> tuple[Routine, ...]:
-        micro = self.microkernel
-        return (micro, replace(micro, saves_panel=True), micro.widened) if micro.widened else (micro,)
+    def microkernels(self) -> tuple[Microkernel, ...]:
+        return (self.microkernel,)
 
     def fill_table(
         self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter, table: Pointer, first: Reg, last: Reg
     ) -> None:
+        """With the addresses of the left-hand rows for the results `first:last`."""
         for index in k.range(first, last):
             table[index - first] = epilogue.sources(index)[0].address
 
     def panels_of(self, args: Arguments, epilogue: EpilogueEmitter, row: Reg) -> Reg:
         return epilogue.sources(row)[1].address
 
-    def emit(self, k: Emitter, args: Arguments) -> None:
-        epilogue, micro = EpilogueEmitter(self.epilogue, k, args), self.microkernel
-        sums = k.local(micro.sum_type, (STRIP + 1) * micro.width)
+    def emit_task(self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter) -> None:
+        micro = self.microkernel
+        sums = k.local(micro.sum_type, (micro.strip + 1) * micro.width)
         table = Pointer(args.scratch(), dtypes.int64)
-        panel_bytes = args.taps * args.depth * micro.panel_step
-        strips, panels = ceildiv(args.block_rows, STRIP), args.groups * args.group_panels
+        panel_bytes = args.taps * args.depth * micro.panel_pitch
+        strips, panels = ceildiv(args.block_rows, micro.strip), args.groups * args.group_panels
         first, last = args.share(args.matrices * args.blocks * panels * strips)
-        tabled = k.variable(-1)
+        tabled_block, packed_group = k.variable(-1), k.variable(-1)
         for pair in k.range(first // strips, ceildiv(last, strips)):
             block, panel = pair // panels, pair % panels
+            group = panel // args.group_panels
             matrix_top = block // args.blocks * args.matrix_rows
             top = matrix_top + block % args.blocks * args.block_rows
             bottom = (top + args.block_rows).min(matrix_top + args.matrix_rows)
-            with k.when(~tabled.value.equals(block)):
+            own_scratch = args.scratch() + args.table_bytes
+            rows = Rows(table, bottom - top, args.depth, args.taps, group * args.group_bytes, own_scratch)
+            with k.when(~tabled_block.value.equals(block)):
                 self.fill_table(k, args, epilogue, table, top, bottom)
-                tabled.value = block
+                tabled_block.value, packed_group.value = block, -1
+            with k.when(~packed_group.value.equals(group)):
+                micro.pack_rows(k, rows)
+                packed_group.value = group
 
-            group = panel // args.group_panels
+            # This task's share of the block's rows, and the panel's columns.
+            start = (first - pair * strips).max(0) * micro.strip
+            stop = rows.count.min((last - pair * strips) * micro.strip)
             left = group * args.group_columns + panel % args.group_panels * micro.width
             right = (left + micro.width).min((group + 1) * args.group_columns)
-            weights = self.panels_of(args, epilogue, matrix_top) + panel * panel_bytes
-            start = top + (first - pair * strips).max(0) * STRIP
-            stop = bottom.min(top + (last - pair * strips) * STRIP)
-            # The next panel is fetched bit by bit, so that it has arrived when this one is done.
-            ahead = k.variable(
-                weights
-                + panel_bytes
-                + (start - top) // micro.height * args.taps * args.depth * args.ahead_step
-            )
-            for strip in k.range(start, stop, STRIP):
-                end = (strip + STRIP).min(stop)
-                addresses = table + (strip - top) * args.taps
-                strip_sums = _Strip(addresses, end - strip, Pointer(weights, micro.sum_type), sums, ahead)
-                for widens_once in k.either(stop - start > STRIP) if micro.widened else [False]:
-                    if widens_once:
-                        self._sum_with_saved_panel(k, args, strip_sums, is_first=strip.equals(start))
-                    else:
-                        _sum(k, args, micro, strip_sums, shift=group * args.group_bytes)
-                for index, span, row in epilogue.block(strip, end, left, right):
-                    row.store(span, sums.load((index - strip) * micro.width + span.index - left, span.lanes))
 
-    def _sum_with_saved_panel(self, k: Emitter, args: Arguments, strip: _Strip, is_first: Reg) -> None:
-        micro, saved = self.microkernel, Pointer(args.scratch() + args.table_bytes, strip.sums.dtype)
-        assert micro.widened
-        with k.when(is_first):
-            replace(micro, saves_panel=True).call(
-                k,
-                strip.table,
-                strip.rows,
-                args.depth,
-                strip.panel,
-                strip.sums,
-                ahead=(saved.address, k.constant(0)),
+            weights = Pointer(
+                self.panels_of(args, epilogue, matrix_top) + panel * panel_bytes, micro.sum_type
             )
-        done = is_first.select(k.constant(micro.height), 0)
-        rest = _Strip(
-            strip.table + done, strip.rows - done, saved, strip.sums + done * micro.width, strip.ahead
-        )
-        _sum(k, args, micro.widened, rest)
+            # The next panel is fetched bit by bit, so that it has arrived when this one is done.
+            fetched = start // micro.height * args.taps * args.depth * args.prefetch_step
+            prefetch = Prefetch(k.variable(weights.address + panel_bytes + fetched), args.prefetch_step)
+            for strip in micro.strips(
+                k, rows.part(start, stop - start), Matrix(weights), Matrix(sums), prefetch
+            ):
+                strip_top = top + strip.first
+                for index, span, row in epilogue.block(strip_top, strip_top + strip.count, left, right):
+                    row.store(
+                        span, sums.load((index - strip_top) * micro.width + span.index - left, span.lanes)
+                    )
 
 
 @dataclass(frozen=True)
-class Convolution(Gemm):
+class ImplicitGemm(Gemm):
+    """A convolution. Each result's row has an address for every tap of its window."""
+
     @property
     def name(self) -> str:
         return "conv"
@@ -147,7 +109,7 @@ class Convolution(Gemm):
     def fill_table(
         self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter, table: Pointer, first: Reg, last: Reg
     ) -> None:
-        for line, start, begin, end in lines(k, args, self.microkernel.dtype, first, last):
+        for line, start, begin, end in lines(k, args, self.microkernel.left_type, first, last):
             entry = k.variable((start - first) * args.taps)
             for row, exists in line.image_rows():
                 length = exists.select(args.space[-1], 0)
@@ -155,33 +117,33 @@ class Convolution(Gemm):
                     for place in k.range(begin, end):
                         at = place * args.strides[-1] + (tap * args.dilations[-1] - args.before[-1])
                         cell = row + at * args.image_strides[-1]
-                        table[entry.value + place * args.taps] = is_within(at, length).select(
-                            cell.address, args.padding
-                        )
+                        address = is_within(at, length).select(cell.address, args.padding)
+                        table[entry.value + place * args.taps] = address
                     entry.value += 1
 
     def panels_of(self, args: Arguments, epilogue: EpilogueEmitter, row: Reg) -> Reg:
         return args.panels
 
 
+class _Sizes(NamedTuple):
+    matrices: Dim
+    """How many right-hand matrices there are."""
+    matrix_rows: Dim
+    """The rows that meet each."""
+    depth: Dim
+    """Of one tap, in words."""
+    taps: Dim = 1
+    groups: int = 1
+
+
 def launch_matmul(store: Store, op: PackedMatMul, a: Strided, panels: Strided) -> Launch:
     """`panels` is `[..., panels, depth, width]`, with leading axes aligned to `a`'s or with none."""
-    shape = store.result.shape
-    each_row = replace(panels, shape=(*panels.shape[:-3], 1, 1), strides=(*panels.strides[:-3], 0, 0))
-    bound = store.bind([a.stretched(shape), each_row.stretched(shape)], _lanes(op.microkernel))
-    matrices = dims.product(shape[:-2]) if len(panels.shape) > 3 else 1
-    matrix_rows = shape[-2] if len(panels.shape) > 3 else bound.rows
-    return _launch(
-        Gemm(bound.epilogue, op.microkernel),
-        bound,
-        matrices,
-        matrix_rows,
-        1,
-        panels.shape[-2],
-        groups=1,
-        threads=store.threads,
-        group_bytes=0,
-    )
+    shape, depth = store.result.shape, panels.shape[-2]
+    panels_by_row = replace(panels, shape=(*panels.shape[:-3], 1, 1), strides=(*panels.strides[:-3], 0, 0))
+    bound = store.bind([a.stretched(shape), panels_by_row.stretched(shape)], _lanes(op.microkernel))
+    is_batched = len(panels.shape) > 3
+    sizes = _Sizes(dims.product(shape[:-2]), shape[-2], depth) if is_batched else _Sizes(1, bound.rows, depth)
+    return _launch(Gemm(bound.epilogue, op.microkernel), bound, sizes, store.threads, group_bytes=0)
 
 
 def launch_conv(store: Store, op: PackedConv, image: Strided, panels: Strided, padding: Strided) -> Launch:
@@ -191,13 +153,9 @@ def launch_conv(store: Store, op: PackedConv, image: Strided, panels: Strided, p
         bound.epilogue = replace(bound.epilogue, whole=False)
     taps = panels.shape[2:-2]  # fewer than the window's, where a run of cells is read as one
     return _launch(
-        Convolution(bound.epilogue, op.microkernel),
+        ImplicitGemm(bound.epilogue, op.microkernel),
         bound,
-        1,
-        bound.rows,
-        dims.product(taps),
-        panels.shape[-2],
-        op.groups,
+        _Sizes(1, bound.rows, panels.shape[-2], dims.product(taps), op.groups),
         store.threads,
         group_bytes=image.shape[-1] // op.groups * image.dtype.itemsize,
         panels=panels,
@@ -211,49 +169,38 @@ def _lanes(micro: Microkernel) -> int | None:
     return 1 if micro.width == 1 else None
 
 
-def _launch(
-    kernel: Gemm,
-    bound: BoundEpilogue,
-    matrices: Dim,
-    matrix_rows: Dim,
-    taps: Dim,
-    depth: Dim,
-    groups: int,
-    threads: int,
-    **arguments: Any,
-) -> Launch:
+def _launch(kernel: Gemm, bound: BoundEpilogue, sizes: _Sizes, threads: int, **arguments: Any) -> Launch:
     micro = kernel.microkernel
-    most = STRIP * dims.clamp(
-        dims.floordiv(_BLOCK_BYTES // STRIP, depth * micro.sum_type.itemsize), *_BLOCK_STRIPS
-    )
-    blocks = dims.ceildiv(matrix_rows, most)
-    # Threads keep to their own rows, as in the kernels around this one, unless the weights outweigh those.
-    moved, weights = matrix_rows * (depth + bound.columns), taps * depth * bound.columns
-    owners = dims.clamp(dims.floordiv(_ROW_PREFERENCE * moved, weights), 1, threads)
-    blocks = dims.ceildiv(blocks, owners) * owners
-    block_rows = dims.ceildiv(matrix_rows, blocks * micro.height) * micro.height
-    blocks, block_strips = dims.ceildiv(matrix_rows, block_rows), dims.ceildiv(block_rows, STRIP)
-    group_columns = bound.columns // groups
+    block_rows = _block_rows(micro, sizes, bound.columns, threads)
+    blocks, strips = dims.ceildiv(sizes.matrix_rows, block_rows), dims.ceildiv(block_rows, micro.strip)
+    group_columns = bound.columns // sizes.groups
     group_panels = dims.ceildiv(group_columns, micro.width)
-    units = matrices * blocks * groups * group_panels * block_strips
-    # Two rows' worth is added for reading the panel, which is all that a single row costs.
-    cycles = matrices * (matrix_rows + 2) * groups * group_panels * taps * depth * micro.vectors
-    table_bytes = dims.ceildiv(block_rows * taps * 8, CACHE_LINE) * CACHE_LINE
+    panels = sizes.matrices * sizes.groups * group_panels
+    vectors = max(micro.width // bound.target.lanes(micro.sum_type), 1)
+    table_bytes = dims.ceildiv(block_rows * sizes.taps * 8, CACHE_LINE) * CACHE_LINE
     return bound.launch(
         kernel,
-        units,
-        cycles,
-        scratch=table_bytes + (depth * micro.widened.panel_step if micro.widened else 0),
+        units=panels * blocks * strips,
+        # Two rows' worth is added for reading the panel, which is all that a single row costs.
+        cycles=panels * (sizes.matrix_rows + 2) * sizes.taps * sizes.depth * vectors,
+        scratch=table_bytes + micro.scratch_bytes(block_rows, sizes.taps, sizes.depth),
         table_bytes=table_bytes,
-        matrices=matrices,
-        matrix_rows=matrix_rows,
         blocks=blocks,
         block_rows=block_rows,
-        taps=taps,
-        depth=depth,
-        groups=groups,
         group_columns=group_columns,
         group_panels=group_panels,
-        ahead_step=micro.ahead_step(block_rows),
+        prefetch_step=micro.prefetch_step(block_rows),
+        **sizes._asdict(),
         **arguments,
     )
+
+
+def _block_rows(micro: Microkernel, sizes: _Sizes, columns: Dim, threads: int) -> Dim:
+    strips = dims.floordiv(_BLOCK_BYTES // micro.strip, sizes.depth * micro.sum_type.itemsize)
+    strips = dims.clamp(strips, _MIN_BLOCK_ROWS // micro.strip, _MAX_BLOCK_ROWS // micro.strip)
+    blocks = dims.ceildiv(sizes.matrix_rows, strips * micro.strip)
+    # Threads keep to their own rows, as in the kernels around this one, unless the weights outweigh those.
+    moved, weights = sizes.matrix_rows * (sizes.depth + columns), sizes.taps * sizes.depth * columns
+    owners = dims.clamp(dims.floordiv(_ROW_PREFERENCE * moved, weights), 1, threads)
+    blocks = dims.ceildiv(blocks, owners) * owners
+    return dims.ceildiv(sizes.matrix_rows, blocks * micro.height) * micro.height

@@ -1,11 +1,13 @@
 """The step that calls a CPU kernel."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.common.scheduling.steps import KernelStep
-from opkiln.backends.cpu.codegen.kernel import Entry, Kernel
+from opkiln.backends.cpu.codegen.kernel import ArgumentLayout, Kernel, KernelRoutine
 from opkiln.graph import Dim
 
 Argument = Dim | Strided
@@ -15,7 +17,8 @@ Argument = Dim | Strided
 @dataclass(eq=False)
 class Launch(KernelStep):
     kernel: Kernel
-    arguments: Mapping[str, Argument | Sequence[Argument]]
+    arguments: Mapping[str, Any]
+    """Each is an `Argument`, or a list or tuple of them, nested to any depth."""
     units: Dim
     """How many independent pieces the work has. With none, the kernel is not called."""
     cycles: Dim
@@ -23,19 +26,29 @@ class Launch(KernelStep):
     scratch: Dim | None = None
     """Bytes that each thread needs for itself."""
 
-    @property
-    def entry(self) -> Entry:
-        items = self.arguments.items()
-        return Entry(
-            self.kernel, tuple((name, len(x) if isinstance(x, Sequence) else None) for name, x in items)
-        )
+    @cached_property
+    def routine(self) -> KernelRoutine:
+        return KernelRoutine(self.kernel, tuple((name, _layout(x)) for name, x in self.arguments.items()))
 
     def flat_arguments(self) -> list[Argument]:
-        return [
-            x
-            for value in self.arguments.values()
-            for x in (value if isinstance(value, Sequence) else [value])
-        ]
+        return _flattened(self.arguments.values())
 
     def tensors(self) -> Iterator[Strided]:
         return (x for x in self.flat_arguments() if isinstance(x, Strided))
+
+
+def _layout(argument: Any) -> ArgumentLayout:
+    if not isinstance(argument, list | tuple):
+        return None
+    is_named_tuple = type(argument) not in (list, tuple)
+    return type(argument) if is_named_tuple else list, tuple(map(_layout, argument))
+
+
+def _flattened(arguments: Iterable[Any]) -> list[Argument]:
+    flat: list[Argument] = []
+    for argument in arguments:
+        if isinstance(argument, (list, tuple)):
+            flat += _flattened(argument)
+        else:
+            flat.append(argument)
+    return flat

@@ -1,8 +1,11 @@
 """Copies one tile of an operand into scratch memory, in the type and order that the microkernel takes.
 
-An element's offset is the sum of a part for its place on the tile's *side* and a part for its depth, and
-so are its coordinates in an image. Each part is tabled. A vector whose lanes are neighbours in memory is
-one load, and any other is gathered, so one loop serves every layout and window.
+A tile has two axes: the depth, and the *side*, which is the rows of one operand and the columns of the other.
+Each axis may stand for several loops of the nest. An element's offset is the sum of a part for its place on the
+side and a part for its depth, and so are its coordinates in an image. Each part is put in a table first.
+
+A *line* is the elements along whichever axis is denser in memory. A vector of a line whose lanes are neighbours
+is one load, and any other is gathered, so one loop serves every layout and window.
 """
 
 import operator
@@ -14,30 +17,31 @@ from typing import Any, NamedTuple
 from opkiln.backends.common.arithmetic import convert
 from opkiln.backends.common.contraction import Edge, NestLoop, extents, merged, run_length
 from opkiln.backends.common.scheduling.buffers import Strided
-from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv, unravel
-from opkiln.backends.cpu.codegen.kernel import Arguments
+from opkiln.backends.cpu.codegen.emitter import Emitter, unravel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, transpose
 from opkiln.backends.cpu.microkernels.base import Microkernel
 from opkiln.graph import DType, dims
-from opkiln.graph.dtypes import bfloat16, int32, int64, uint16, uint32, uint64
+from opkiln.graph.dtypes import int32, int64, uint32, uint64
 
 MAX_LENGTH = 1024
 """Of a tile along either axis, in elements."""
 _SLACK = 64
+"""Spare entries in a table, since vectors and prefetching read past its end."""
 _LEAST_LANES = 16
 """Short registers are filled several at a time, which spreads the cost of finding a vector."""
-_AHEAD = 12
-"""Lines."""
+_PREFETCH_LINES = 12
+"""How many lines ahead of the present one are asked for."""
 _NOWHERE = -1 << 62
+"""An offset that lies in no buffer."""
 
 Slides = tuple[int | None, ...]
-"""For each loop, the edge that it slides along."""
+"""For each loop, the number of the image's edge that it slides along, if any."""
 
 
 @dataclass(frozen=True)
-class Operand:
-    name: str
-    """The prefix of its arguments."""
+class PackedOperand:
+    """What the code that packs an operand depends on."""
+
     dtype: DType
     round_to: DType | None
     side: Slides
@@ -47,53 +51,86 @@ class Operand:
     """Whether its neighbours in memory lie along the depth, and not along the side."""
 
 
+class LoopSizes(NamedTuple):
+    """Arguments with an entry for each of some loops. Like all arguments, they are registers in the kernel."""
+
+    extents: Sequence[Any]
+    strides: Sequence[Any]
+    slide_steps: Sequence[Any]
+    """Only for the loops that slide."""
+
+
+class OperandSizes(NamedTuple):
+    """The arguments of the code that packs an operand."""
+
+    start: Any
+    lowest: Any
+    """The offset from `start` of the first element of its buffer."""
+    buffer_size: Any
+    edge_starts: Sequence[Any]
+    edge_lengths: Sequence[Any]
+    batch: LoopSizes
+    side: LoopSizes
+    depth: LoopSizes
+
+
 def describe(
-    name: str,
     x: Strided,
     round_to: DType | None,
     which: str,
     edges: Sequence[Edge],
     loops: tuple[list[NestLoop], list[NestLoop], list[NestLoop]],
     prefers_depth: bool,
-) -> tuple[Operand, dict[str, Any]]:
-    """The "left" or "right" operand of a nest, with its arguments. `loops` are the batch, side and depth."""
+) -> tuple[PackedOperand, OperandSizes]:
+    """The "left" or "right" operand of a nest. `loops` are those of the batch, the side and the depth."""
     batch, side, depth = (merged(group, which) for group in loops)
+
+    def slides(group: list[NestLoop]) -> Slides:
+        return tuple(loop.slide.axis if loop.slide else None for loop in group)
+
+    def sizes(group: list[NestLoop]) -> LoopSizes:
+        strides = [loop.left if which == "left" else loop.right for loop in group]
+        return LoopSizes(extents(group), strides, [loop.slide.step for loop in group if loop.slide])
+
     along_side, along_depth = (min(run_length(group, which), _SLACK) for group in (side, depth))
-    operand = Operand(
-        name,
+    operand = PackedOperand(
         x.dtype,
         round_to,
-        *(tuple(loop.slide and loop.slide.axis for loop in group) for group in (side, depth)),  # type: ignore[arg-type]
-        coordinate_type=int32 if all(edge.is_small for edge in edges) else int64,  # type: ignore[misc]
+        slides(side),
+        slides(depth),
+        coordinate_type=int32 if all(edge.is_small for edge in edges) else int64,
         runs_along_depth=prefers_depth if along_side == along_depth else along_depth > along_side,
     )
-    arguments = {
-        "start": x,
-        "bounds": (-x.offset, dims.product(x.buffer.type.shape)),
-        "edge_starts": [edge.start for edge in edges],
-        "edge_lengths": [edge.length for edge in edges],
-    }
-    for title, group in (("batch", batch), ("side", side), ("depth", depth)):
-        arguments[f"{title}_extents"] = extents(group)
-        arguments[f"{title}_strides"] = [getattr(loop, which) for loop in group]
-        arguments[f"{title}_slides"] = [loop.slide.step for loop in group if loop.slide]
-    return operand, {f"{name}_{key}": value for key, value in arguments.items()}
+    return operand, OperandSizes(
+        start=x,
+        lowest=-x.offset,
+        buffer_size=dims.product(x.buffer.type.shape),
+        edge_starts=[edge.start for edge in edges],
+        edge_lengths=[edge.length for edge in edges],
+        batch=sizes(batch),
+        side=sizes(side),
+        depth=sizes(depth),
+    )
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Interval:
     """Part of one axis of the whole matrix."""
 
     first: Reg
     count: Reg
     padded: Reg
-    """What the microkernel reads. Beyond `count`, the last element is repeated."""
+    """What the microkernel reads. Beyond `count`, a side repeats its last element, and the depth is zero."""
 
 
-class _Table(NamedTuple):
+class _Axis(NamedTuple):
+    """The side or the depth, with its tables for the present tile."""
+
+    loops: LoopSizes
+    slides: Slides
     offsets: Pointer
     coordinates: list[Pointer]
-    """One list for each edge."""
+    """One table for each edge."""
 
 
 class _Line(NamedTuple):
@@ -104,133 +141,157 @@ class _Line(NamedTuple):
 
 
 class Packer:
-    def __init__(self, operand: Operand, micro: Microkernel, k: Emitter, args: Arguments) -> None:
-        self.operand, self.micro, self.k, self._args = operand, micro, k, args
+    def __init__(self, operand: PackedOperand, micro: Microkernel, k: Emitter, sizes: OperandSizes) -> None:
+        self.operand, self.micro, self.k, self._sizes = operand, micro, k, sizes
         self._side, self._depth = (
-            _Table(
-                k.local(int64, MAX_LENGTH + _SLACK),
-                [
-                    k.local(operand.coordinate_type, MAX_LENGTH + _SLACK)
-                    for _ in self._argument("edge_starts")
-                ],
-            )
-            for _ in range(2)
+            self._new_axis(sizes.side, operand.side),
+            self._new_axis(sizes.depth, operand.depth),
         )
-        self._lanes = max(micro.lanes, _LEAST_LANES)
-        self._runs = k.local(int64, (MAX_LENGTH + _SLACK) // self._lanes)
+        self._along_lines = self._depth if operand.runs_along_depth else self._side
+        self._lanes = max(k.target.lanes(micro.sum_type), _LEAST_LANES)
+        self._vector_starts = k.local(int64, (MAX_LENGTH + _SLACK) // self._lanes)
         """For each vector of a line, the offset of its first lane if the others follow that."""
+        self._matrix, self._first = k.variable(-1), k.variable(-1)
+        """Where the side's tables are at."""
 
-    def choose_side(self, matrix: Reg, side: Stretch) -> None:
-        indices = unravel(matrix, self._argument("batch_extents"))
-        origin = sum(map(operator.mul, indices, self._argument("batch_strides")), self.k.constant(0))
-        self._fill(self._side, "side", side, origin, self._argument("edge_starts"))
+    def move_to(self, matrix: Reg, side: Interval) -> Reg:
+        """Chooses the side of the tiles to come. Returns whether it is another than before."""
+        k, batch = self.k, self._sizes.batch
+        has_moved = ~(self._matrix.value.equals(matrix) & self._first.value.equals(side.first))
+        with k.when(has_moved):
+            origin = _dot(unravel(matrix, batch.extents), batch.strides, k.constant(0))
+            self._fill_tables(self._side, side, origin, self._sizes.edge_starts)
+            self._matrix.value, self._first.value = matrix, side.first
+        return has_moved
 
-    def pack(self, side: Stretch, depth: Stretch, tile: Pointer, pitch: Reg, depth_last: bool) -> None:
+    def pack(self, side: Interval, depth: Interval, tile: Pointer, pitch: Reg, depth_last: bool) -> None:
         """To `[side, words of depth]`, or the transpose. `pitch` is the words from one line to the next."""
-        k, lanes, along_depth = self.k, self.micro.lanes, self.operand.runs_along_depth
-        zero = k.constant(0)
-        self._fill(self._depth, "depth", depth, zero, [zero] * len(self._depth.coordinates))
-        words = ceildiv(depth.count, self.micro.word)
-        lines, across = (side.padded, words) if along_depth else (words, side.padded)
-        if along_depth == depth_last:
-            self._copy(zero, lines, side, depth, tile, pitch)
+        k, zero = self.k, self.k.constant(0)
+        self._fill_tables(self._depth, depth, zero, [zero] * len(self._depth.coordinates))
+        words = depth.padded // self.micro.word
+        lines, line_length = (side.padded, words) if self.operand.runs_along_depth else (words, side.padded)
+        if self.operand.runs_along_depth == depth_last:
+            self._copy_lines(zero, lines, side, depth, tile, pitch)
             return
-        band_pitch = MAX_LENGTH + _LEAST_LANES
+        # A band of lines goes to a buffer first, and from there to the tile, transposed square by square.
+        lanes, band_pitch = k.target.lanes(self.micro.sum_type), MAX_LENGTH + _LEAST_LANES
         band = k.local(self.micro.sum_type, lanes * band_pitch)
         for first in k.range(0, lines, lanes):
-            self._copy(first, (first + lanes).min(lines), side, depth, band, k.constant(band_pitch))
-            for column in k.range(0, across, lanes):
+            self._copy_lines(first, (first + lanes).min(lines), side, depth, band, k.constant(band_pitch))
+            for column in k.range(0, line_length, lanes):
                 square = transpose([band.load(column + i * band_pitch, lanes) for i in range(lanes)])
                 for i, vector in enumerate(square):
                     tile.store((column + i) * pitch + first, vector)
 
-    def _argument(self, name: str) -> Any:
-        return getattr(self._args, f"{self.operand.name}_{name}")
+    def _new_axis(self, loops: LoopSizes, slides: Slides) -> _Axis:
+        k, length = self.k, MAX_LENGTH + _SLACK
+        coordinates = [k.local(self.operand.coordinate_type, length) for _ in self._sizes.edge_starts]
+        return _Axis(loops, slides, k.local(int64, length), coordinates)
 
-    def _fill(self, table: _Table, axis: str, stretch: Stretch, origin: Reg, starts: list[Reg]) -> None:
+    def _fill_tables(self, axis: _Axis, interval: Interval, origin: Reg, starts: Sequence[Reg]) -> None:
         """A run of the innermost loop at a time, so that only the start of each costs divisions."""
-        k, lanes = self.k, self._lanes
-        lengths, strides = self._argument(f"{axis}_extents"), self._argument(f"{axis}_strides")
-        steps = iter(self._argument(f"{axis}_slides"))
-        slides = [(edge, 0 if edge is None else next(steps)) for edge in getattr(self.operand, axis)]
+        k, lanes, lengths = self.k, self._lanes, axis.loops.extents
         done = k.variable(0)
-
-        def enter(at: Reg, indices: list[Reg]) -> None:
-            table.offsets.store(at, sum(map(operator.mul, indices, strides), origin).splat(lanes))
-            for edge, (column, start) in enumerate(zip(table.coordinates, starts, strict=True)):
-                moved = (
-                    index * step for index, (own, step) in zip(indices, slides, strict=True) if own == edge
-                )
-                column.store(at, sum(moved, start).to(column.dtype).splat(lanes))
-
         with k.loop() as until:
-            until(done.value >= stretch.count)
-            indices = unravel(stretch.first + done.value, lengths)
-            run = stretch.count - done.value
-            run = run.min(lengths[-1] - indices[-1]) if lengths else run
+            until(done.value >= interval.count)
+            indices, run = unravel(interval.first + done.value, lengths), interval.count - done.value
+            if lengths:
+                run = run.min(lengths[-1] - indices[-1])
             for index in k.range(0, run, lanes):
-                inner = [i + (index + k.lane_numbers(lanes)).min(run - 1) for i in indices[-1:]]
-                enter(done.value + index, indices[:-1] + inner)
+                steps = (index + k.lane_numbers(lanes)).min(run - 1)
+                by_lane = [*indices[:-1], indices[-1] + steps] if lengths else []
+                self._enter(axis, done.value + index, by_lane, origin, starts)
             done.value += run
-        for index in k.range(stretch.count, stretch.padded + lanes, lanes):
-            enter(index, unravel(stretch.first + stretch.count - 1, lengths))
-        if (axis == "depth") == self.operand.runs_along_depth:
-            for index in k.range(0, stretch.padded, lanes):
-                offsets = table.offsets.load(index, lanes)
+        for index in k.range(interval.count, interval.padded + lanes, lanes):
+            self._enter(axis, index, unravel(interval.first + interval.count - 1, lengths), origin, starts)
+        if axis is self._along_lines:
+            for index in k.range(0, interval.padded, lanes):
+                offsets = axis.offsets.load(index, lanes)
                 apart = ~offsets.equals(offsets.lane(0) + k.lane_numbers(lanes))
-                broken = (apart & k.mask(stretch.count - index, lanes)).any()
-                self._runs[index // lanes] = broken.select(_NOWHERE, offsets.lane(0))
+                is_scattered = (apart & k.mask(interval.count - index, lanes)).any()
+                self._vector_starts[index // lanes] = is_scattered.select(_NOWHERE, offsets.lane(0))
 
-    def _copy(self, first: Reg, last: Reg, side: Stretch, depth: Stretch, to: Pointer, pitch: Reg) -> None:
-        k, lanes, word = self.k, self._lanes, self.micro.word
-        for line in k.range(first, last):
-            destination = to + (line - first) * pitch
+    def _enter(self, axis: _Axis, at: Reg, indices: list[Reg], origin: Reg, starts: Sequence[Reg]) -> None:
+        """Writes one vector of each table, for these indices of the axis's loops."""
+        axis.offsets.store(at, _dot(indices, axis.loops.strides, origin).splat(self._lanes))
+        coordinates, steps = list(starts), iter(axis.loops.slide_steps)
+        for index, edge in zip(indices, axis.slides, strict=True):
+            if edge is not None:
+                coordinates[edge] += index * next(steps)
+        for table, coordinate in zip(axis.coordinates, coordinates, strict=True):
+            table.store(at, coordinate.to(table.dtype).splat(self._lanes))
+
+    def _copy_lines(
+        self, first: Reg, last: Reg, side: Interval, depth: Interval, to: Pointer, pitch: Reg
+    ) -> None:
+        for line in self.k.range(first, last):
             if self.operand.runs_along_depth:
-                source = self._line(self._side, line)
-                for index in k.range(0, depth.padded, lanes):
-                    vector = self._fetch(source, self._depth, index)
-                    if word > 1:
-                        vector = k.mask(depth.count - index, lanes).select(vector, 0)
-                    destination.to(vector.dtype).store(index, vector)
-                continue
-            sources = [self._line(self._depth, line * word + part) for part in range(word)]
-            for index in k.range(0, side.padded, lanes):
-                vector, *high = (self._fetch(source, self._side, index) for source in sources)
-                if high:
-                    upper = (line * word + 1 < depth.count).select(high[0], 0)
-                    vector = (vector.to(uint32) | upper.to(uint32) << 16).bits_as(to.dtype)
-                destination.store(index, vector)
-
-    def _line(self, table: _Table, line: Reg) -> _Line:
-        coordinates = [column[line].splat(self._lanes) for column in table.coordinates]
-        return _Line(table.offsets[line], coordinates, table.offsets[line + _AHEAD] - table.offsets[line])
-
-    def _fetch(self, line: _Line, table: _Table, index: Reg) -> Reg:
-        """A vector of a line, as the microkernel's type or as its 16 bits."""
-        k, lanes, (offset, coordinates, ahead) = self.k, self._lanes, line
-        source, (lowest, size) = (
-            Pointer(self._argument("start"), self.operand.dtype),
-            self._argument("bounds"),
-        )
-        unsigned = uint32 if self.operand.coordinate_type == int32 else uint64
-        tests = [
-            (own + column.load(index, lanes)).to(unsigned) < length.to(unsigned)
-            for own, column, length in zip(
-                coordinates, table.coordinates, self._argument("edge_lengths"), strict=True
-            )
-        ]
-        inside = reduce(operator.and_, tests) if tests else None
-        stored, at = k.variable(k.constant(0, source.dtype, lanes)), offset + self._runs[index // lanes]
-        # A whole vector may be loaded, padding and all, wherever it stays within the buffer.
-        for whole in k.either((at - lowest).to(uint64) < (size - (lanes - 1)).max(0).to(uint64)):
-            if whole:
-                stored.value = source.load(at, lanes)
-                source.prefetch(at + ahead)
+                self._copy_along_depth(line, depth, to + (line - first) * pitch)
             else:
-                stored.value = source.load(offset + table.offsets.load(index, lanes), lanes, inside)
-        value = convert.as_factor(stored.value, self.operand.round_to, k.target)
-        if self.micro.dtype == bfloat16:
-            value = (value.bits_as(uint32) >> 16).to(uint16)  # exact, as it was float8
-        elif self.micro.word > 1:
-            value = value.to(uint16)
+                self._copy_along_side(line, side, depth, to + (line - first) * pitch)
+
+    def _copy_along_depth(self, place: Reg, depth: Interval, to: Pointer) -> None:
+        k, line = self.k, self._line(self._side, place)
+        for index in k.range(0, depth.padded, self._lanes):
+            vector = self._fetch(line, index)
+            if self.micro.depth_multiple > 1:
+                vector = k.mask(depth.count - index, self._lanes).select(vector, 0)
+            to.to(vector.dtype).store(index, vector)
+
+    def _copy_along_side(self, word: Reg, side: Interval, depth: Interval, to: Pointer) -> None:
+        """The lines for one word of depth are interleaved, so that each lane holds a word."""
+        micro = self.micro
+        places = [word * micro.word + part for part in range(micro.word)]
+        lines = [self._line(self._depth, place) for place in places]
+        for index in self.k.range(0, side.padded, self._lanes):
+            parts = [self._fetch(line, index) for line in lines]
+            if micro.depth_multiple > 1:
+                parts = [
+                    (place < depth.count).select(part, 0) for place, part in zip(places, parts, strict=True)
+                ]
+            if micro.word > 1:
+                fields = [part.to(uint32) << i * 32 // micro.word for i, part in enumerate(parts)]
+                parts = [reduce(operator.or_, fields).bits_as(to.dtype)]
+            to.store(index, parts[0])
+
+    def _line(self, axis: _Axis, place: Reg) -> _Line:
+        offset, coordinates = (
+            axis.offsets[place],
+            [table[place].splat(self._lanes) for table in axis.coordinates],
+        )
+        return _Line(offset, coordinates, axis.offsets[place + _PREFETCH_LINES] - offset)
+
+    def _fetch(self, line: _Line, index: Reg) -> Reg:
+        """One vector of a line, as the microkernel takes it. What lies outside the image is zero."""
+        k, lanes, sizes = self.k, self._lanes, self._sizes
+        source, inside = Pointer(sizes.start, self.operand.dtype), self._inside(line, index)
+        stored, at = (
+            k.variable(k.constant(0, source.dtype, lanes)),
+            line.offset + self._vector_starts[index // lanes],
+        )
+        # A whole vector may be loaded, padding and all, wherever it stays within the buffer.
+        starts_that_fit = (sizes.buffer_size - (lanes - 1)).max(0)
+        for is_one_load in k.either((at - sizes.lowest).to(uint64) < starts_that_fit.to(uint64)):
+            if is_one_load:
+                stored.value = source.load(at, lanes)
+                source.prefetch(at + line.ahead)
+            else:
+                stored.value = source.load(
+                    line.offset + self._along_lines.offsets.load(index, lanes), lanes, inside
+                )
+        value = self.micro.as_factor(convert.as_factor(stored.value, self.operand.round_to, k.target))
         return value if inside is None else inside.select(value, 0)
+
+    def _inside(self, line: _Line, index: Reg) -> Reg | None:
+        """Which lanes lie inside the image; None if the operand has no edges to pass."""
+        unsigned = uint32 if self.operand.coordinate_type == int32 else uint64
+        edges = zip(line.coordinates, self._along_lines.coordinates, self._sizes.edge_lengths, strict=True)
+        tests = [
+            (own + table.load(index, self._lanes)).to(unsigned) < length.to(unsigned)
+            for own, table, length in edges
+        ]
+        return reduce(operator.and_, tests) if tests else None
+
+
+def _dot(indices: Sequence[Reg], strides: Sequence[Reg], start: Reg) -> Reg:
+    return sum(map(operator.mul, indices, strides), start)

@@ -15,7 +15,7 @@ from opkiln.ops.reduction import identity
 
 
 @dataclass(frozen=True)
-class Pool(Kernel):
+class PoolKernel(Kernel):
     epilogue: Epilogue
     dtype: DType
     function: str
@@ -45,5 +45,8 @@ def launch_pool(store: Store, op: ops.Pool, image: Strided) -> Launch:
     bound = store.bind()
     cycles = bound.rows * (60 + dims.product(op.size) * 3 * dims.ceildiv(bound.columns, bound.epilogue.lanes))
     return bound.launch(
-        Pool(bound.epilogue, image.dtype, op.function), bound.rows, cycles, **window_arguments(op, image)
+        PoolKernel(bound.epilogue, image.dtype, op.function),
+        bound.rows,
+        cycles,
+        **window_arguments(op, image),
     )

@@ -94,7 +94,7 @@ def launch_reduce(store: Store, function: str, x: Strided, length: dims.Dim, str
 
 
 @dataclass(frozen=True)
-class ArgReduce(Kernel):
+class ArgReduceKernel(Kernel):
     epilogue: Epilogue
     dtype: DType
     function: str
@@ -114,14 +114,14 @@ class ArgReduce(Kernel):
 
 def launch_arg_reduce(store: Store, op: ops.ArgReduce, x: Strided) -> Launch:
     bound = store.bind([replace(x, shape=x.shape[:-1], strides=x.strides[:-1])], columns="single")
-    kernel = ArgReduce(bound.epilogue, x.dtype, op.function)
+    kernel = ArgReduceKernel(bound.epilogue, x.dtype, op.function)
     return bound.launch(
         kernel, bound.rows, 2 * bound.rows * x.shape[-1], length=x.shape[-1], stride=x.strides[-1]
     )
 
 
 @dataclass(frozen=True)
-class Accumulate(Kernel):
+class AccumulateKernel(Kernel):
     epilogue: Epilogue
     dtype: DType
     function: str
@@ -139,4 +139,6 @@ class Accumulate(Kernel):
 
 def launch_accumulate(store: Store, op: ops.Accumulate, x: Strided) -> Launch:
     bound = store.bind([x], lanes=1)
-    return bound.launch(Accumulate(bound.epilogue, x.dtype, op.function), bound.rows, stride=x.strides[-1])
+    return bound.launch(
+        AccumulateKernel(bound.epilogue, x.dtype, op.function), bound.rows, stride=x.strides[-1]
+    )

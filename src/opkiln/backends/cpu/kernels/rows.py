@@ -43,9 +43,10 @@ def combine_along(
 
 
 @dataclass(frozen=True)
-class Softmax(Kernel):
+class SoftmaxKernel(Kernel):
     epilogue: Epilogue
     dtype: DType
+    writes_in_place = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue = EpilogueEmitter(self.epilogue, k, args)
@@ -67,11 +68,12 @@ class Softmax(Kernel):
 
 
 @dataclass(frozen=True)
-class LogSoftmax(Kernel):
+class LogSoftmaxKernel(Kernel):
     """The largest term, 1, stays out of the sum, so that a dominant class keeps its small loss."""
 
     epilogue: Epilogue
     dtype: DType
+    writes_in_place = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue = EpilogueEmitter(self.epilogue, k, args)
@@ -96,7 +98,7 @@ def launch_softmax(store: Store, op: ops.Softmax, x: Strided) -> Launch:
     bound = store.bind([x])
     scratch = bound.columns * x.dtype.itemsize + CACHE_LINE
     return bound.launch(
-        (LogSoftmax if op.log else Softmax)(bound.epilogue, x.dtype),
+        (LogSoftmaxKernel if op.log else SoftmaxKernel)(bound.epilogue, x.dtype),
         bound.rows,
         bound.rows * (bound.columns + 60),
         scratch,
@@ -104,12 +106,13 @@ def launch_softmax(store: Store, op: ops.Softmax, x: Strided) -> Launch:
 
 
 @dataclass(frozen=True)
-class Normalize(Kernel):
+class NormalizeKernel(Kernel):
     """The variance is taken around the mean, in a second pass: E[x^2] - E[x]^2 would cancel."""
 
     epilogue: Epilogue
     dtype: DType
     center: bool
+    writes_in_place = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue = EpilogueEmitter(self.epilogue, k, args)
@@ -141,6 +144,6 @@ class Normalize(Kernel):
 
 def launch_normalize(store: Store, op: ops.Normalize, x: Strided) -> Launch:
     bound = store.bind([x])
-    kernel = Normalize(bound.epilogue, x.dtype, op.center)
+    kernel = NormalizeKernel(bound.epilogue, x.dtype, op.center)
     epsilon_bits = int(np.float64(op.epsilon).view(np.int64))
     return bound.launch(kernel, bound.rows, bound.rows * (bound.columns // 4 + 80), epsilon=epsilon_bits)

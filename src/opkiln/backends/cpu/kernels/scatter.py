@@ -13,7 +13,7 @@ from opkiln.ops.indexing import OUT_OF_RANGE
 
 
 @dataclass(frozen=True)
-class Scatter(Kernel):
+class ScatterKernel(Kernel):
     dtype: DType
     combine: str
     single: bool
@@ -24,6 +24,8 @@ class Scatter(Kernel):
         for i in k.range(args.count):
             index = args.pointer("indices", dtypes.int64)[i]
             args.fail_if((index < -args.length) | (index >= args.length), 1, index)
+        for i in k.range(args.count):  # only now, so that a bad index leaves the tensor as it was
+            index = args.pointer("indices", dtypes.int64)[i]
             row = result + (index < 0).select(index + args.length, index) * args.columns
             for span in k.spans(0, args.columns, 1 if self.single else k.target.lanes(self.dtype)):
                 value = (updates + i * args.columns)[span]
@@ -39,5 +41,5 @@ def launch_scatter(
     columns, (count,) = dims.product(result.shape[1:]), indices.shape
     arguments = {"result": result, "indices": indices, "updates": updates}
     sizes = {"count": count, "length": result.shape[0], "columns": columns}
-    kernel = Scatter(result.dtype, op.combine, columns == 1)
+    kernel = ScatterKernel(result.dtype, op.combine, columns == 1)
     return Launch(kernel, {**arguments, **sizes}, 1, count * columns, faults=[(OUT_OF_RANGE, source)])

@@ -62,7 +62,10 @@ class CpuKernels:
             launches = [_launch_anchor(anchor, store, tensors)]
         for launch in launches:
             launch.label = launch.kernel.name
-            launch.is_local = isinstance(launch.kernel, elementwise.Elementwise) and store.is_local
+            if launch.kernel.writes_in_place:
+                launch.may_overwrite = store.overwritable(
+                    map(tensors.strided, anchor.inputs if anchor else ())
+                )
             if launch.scratch is not None:
                 each = (launch.scratch // (2 * CACHE_LINE) + 1) * 2 * CACHE_LINE
                 scratch = Buffer(
@@ -93,7 +96,7 @@ def _flops(node: Node) -> Dim:
             count, depth = node.inputs[1].shape[-2:]
             return 2 * dims.product(node.output.shape[:-1]) * count * (depth + op.columns)
         case Channelwise():
-            return (1 + (op.function == "conv")) * node.output.size * dims.product(op.size)
+            return (2 if op.function == "conv" else 1) * node.output.size * dims.product(op.size)
     return costs.flops(node)
 
 

@@ -1,12 +1,14 @@
 """A contraction as an implicit matrix product, on operands that stay as they are stored.
 
-For each tile of the result, and each stretch of the depth, both operands' tiles are packed and widened
+For each tile of the result, and each part of the depth, both operands' tiles are packed and widened
 into the thread's scratch memory and handed to the microkernel. Its columns are whichever side of the
 product the result is dense along: channels for a channels-last image, places for a channels-first one.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from opkiln.backends.common.contraction import (
     Contraction,
@@ -18,13 +20,22 @@ from opkiln.backends.common.contraction import (
     summed_loops,
 )
 from opkiln.backends.common.scheduling.buffers import coalesce
-from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
-from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
+from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
+from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import EpilogueEmitter, Store
 from opkiln.backends.cpu.kernels.launch import Launch
-from opkiln.backends.cpu.kernels.packing import MAX_LENGTH, Operand, Packer, Stretch, describe
-from opkiln.backends.cpu.microkernels.base import Microkernel, choose_microkernel
+from opkiln.backends.cpu.kernels.packing import (
+    MAX_LENGTH,
+    Interval,
+    OperandSizes,
+    PackedOperand,
+    Packer,
+    describe,
+)
+from opkiln.backends.cpu.kernels.product import ProductKernel
+from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Request, Rows
+from opkiln.backends.cpu.microkernels.choice import choose_microkernel, multiplies
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import Dim, dims, dtypes
 from opkiln.system.memory import CACHE_LINE
@@ -33,69 +44,68 @@ _ROWS, _COLUMNS, _WORDS = 264, 256, 256
 """The most in a tile. Larger ones would leave the L2 cache, and smaller ones spend more on packing."""
 
 
+class _Side(NamedTuple):
+    """One operand of a nest."""
+
+    name: str
+    role: Role
+    stride: Callable[[NestLoop], Dim]
+
+
+_LEFT = _Side("left", Role.LEFT, lambda loop: loop.left)
+_RIGHT = _Side("right", Role.RIGHT, lambda loop: loop.right)
+
+
 @dataclass(frozen=True)
-class Tiled(Kernel):
-    epilogue: Epilogue
+class Tiled(ProductKernel):
     microkernel: Microkernel
-    rows: Operand
-    columns: Operand
+    rows: PackedOperand
+    columns: PackedOperand
 
     @property
     def name(self) -> str:
         return "tiled product"
 
-    def callees(self) -> tuple[Routine, ...]:
+    def microkernels(self) -> tuple[Microkernel, ...]:
         return (self.microkernel,)
 
-    def emit(self, k: Emitter, args: Arguments) -> None:
-        epilogue, micro = EpilogueEmitter(self.epilogue, k, args), self.microkernel
-        size = micro.sum_type.itemsize
+    def emit_task(self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter) -> None:
+        micro = self.microkernel
         left = Pointer(args.scratch(), micro.sum_type)
-        right, sums = left + args.right_place, left + args.sums_place
+        right, sums, own_scratch = left + args.right_place, left + args.sums_place, left + args.scratch_place
+        pitch, lanes = args.right_pitch * micro.sum_type.itemsize, k.target.lanes(micro.sum_type)
         table = k.local(dtypes.int64, MAX_LENGTH)
         for row in k.range(args.tile_rows):
             table[row] = (left + row * args.left_pitch).address
-        packers = [Packer(operand, micro, k, args) for operand in (self.rows, self.columns)]
-        chosen = [k.variable(-1), k.variable(-1)]
-        row_tiles, column_tiles = args.tiles
+        left_packer = Packer(self.rows, micro, k, args.rows_operand)
+        right_packer = Packer(self.columns, micro, k, args.columns_operand)
+
+        (row_tiles, column_tiles), (row_step, column_step) = args.tiles, args.tile_steps
         for unit in k.range(*args.share(args.matrices * row_tiles * column_tiles)):
             matrix = unit // (row_tiles * column_tiles)
-            blocks = [unit // step % count for step, count in zip(args.tile_steps, args.tiles, strict=True)]
-            sides = [
-                _stretch(blocks[0] * args.tile_rows, args.tile_rows, args.all_rows, 1),
-                _stretch(blocks[1] * args.tile_columns, args.tile_columns, args.all_columns, micro.width),
-            ]
-            stale = []
-            for packer, side, block, count, last in zip(
-                packers, sides, blocks, args.tiles, chosen, strict=True
-            ):
-                changed = ~last.value.equals(matrix * count + block)
-                with k.when(changed):
-                    packer.choose_side(matrix, side)
-                    last.value = matrix * count + block
-                stale.append(changed | (args.depth > args.tile_depth))
+            row_tile, column_tile = unit // row_step % row_tiles, unit // column_step % column_tiles
+            rows = _interval(row_tile * args.tile_rows, args.tile_rows, args.all_rows, 1)
+            columns = _interval(
+                column_tile * args.tile_columns, args.tile_columns, args.all_columns, micro.width
+            )
+            # If the whole depth fits a tile, what the unit before has packed may serve again.
+            is_deep = args.depth > args.tile_depth
+            packs_left = left_packer.move_to(matrix, rows) | is_deep
+            packs_right = right_packer.move_to(matrix, columns) | is_deep
 
-            for index in k.range(0, sides[0].count * args.right_pitch, micro.lanes):
-                sums.store(index, k.constant(0, micro.sum_type, micro.lanes))
+            for index in k.range(0, rows.count * args.right_pitch, lanes):
+                sums.store(index, k.constant(0, micro.sum_type, lanes))
             for first in k.range(0, args.depth, args.tile_depth):
-                depth = _stretch(first, args.tile_depth, args.depth, micro.word)
-                with k.when(stale[0]):
-                    packers[0].pack(sides[0], depth, left, args.left_pitch, depth_last=True)
-                with k.when(stale[1]):
-                    packers[1].pack(sides[1], depth, right, args.right_pitch, depth_last=False)
-                words, step = depth.padded // micro.word, args.right_pitch * size
-                for column in k.range(0, sides[1].count, micro.width):
-                    micro.call(
-                        k,
-                        table,
-                        sides[0].count,
-                        words,
-                        right + column,
-                        sums + column,
-                        panel_step=step,
-                        sums_step=step,
-                    )
-            self._store(k, args, epilogue, matrix, sides[0], sides[1], sums)
+                depth = _interval(first, args.tile_depth, args.depth, micro.depth_multiple)
+                left_rows = Rows(table, rows.count, depth.padded // micro.word, scratch=own_scratch.address)
+                with k.when(packs_left):
+                    left_packer.pack(rows, depth, left, args.left_pitch, depth_last=True)
+                    micro.pack_rows(k, left_rows)
+                with k.when(packs_right):
+                    right_packer.pack(columns, depth, right, args.right_pitch, depth_last=False)
+                for column in k.range(0, columns.count, micro.width):
+                    micro.multiply(k, left_rows, Matrix(right + column, pitch), Matrix(sums + column, pitch))
+            self._store(k, args, epilogue, matrix, rows, columns, sums)
 
     def _store(
         self,
@@ -103,8 +113,8 @@ class Tiled(Kernel):
         args: Arguments,
         epilogue: EpilogueEmitter,
         matrix: Reg,
-        rows: Stretch,
-        columns: Stretch,
+        rows: Interval,
+        columns: Interval,
         sums: Pointer,
     ) -> None:
         """The epilogue's rows are (matrix, run, row), as a tile may cross several runs of the result."""
@@ -118,61 +128,67 @@ class Tiled(Kernel):
                     row.store(span, line[Span(span.index, span.lanes)])
 
 
-def _stretch(first: Reg, most: Reg, total: Reg, multiple: int) -> Stretch:
+def _interval(first: Reg, most: Reg, total: Reg, multiple: int) -> Interval:
     count = (total - first).min(most)
-    return Stretch(first, count, ceildiv(count, multiple) * multiple)
+    return Interval(first, count, ceildiv(count, multiple) * multiple)
 
 
 def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
-    def in_result(loop: NestLoop) -> float:
+    def distance_in_result(loop: NestLoop) -> float:
         return distance(nest.along([loop], store.result).strides[0])
 
-    sides = {"left": nest.of(Role.LEFT), "right": nest.of(Role.RIGHT)}
-    down, across = sorted(sides, key=lambda side: -min(map(in_result, sides[side]), default=float("inf")))
+    def nearest_in_result(side: _Side) -> float:
+        return min(map(distance_in_result, nest.of(side.role)), default=math.inf)
+
+    # The operand whose own loops make the result's densest axis becomes the columns.
+    down, across = sorted([_LEFT, _RIGHT], key=nearest_in_result, reverse=True)
     batch, depth = nest.of(Role.BOTH), summed_loops(nest)
-    rows = sorted(sides[down], key=lambda loop: -distance(getattr(loop, down)))
-    columns = sorted(sides[across], key=lambda loop: -in_result(loop))
+    rows = sorted(nest.of(down.role), key=lambda loop: distance(down.stride(loop)), reverse=True)
+    columns = sorted(nest.of(across.role), key=distance_in_result, reverse=True)
     matrices, all_rows, all_columns, all_depth = (
         dims.product(extents(x)) for x in (batch, rows, columns, depth)
     )
 
-    micro = _microkernel(store.target, op, nest, all_columns)
-    bound = _by_runs(store, nest, batch, rows, columns).bind()
-    operands, arguments = [], dict[str, Any]()
-    for name, side, loops in (("rows", down, rows), ("columns", across, columns)):
-        operand, own = describe(
-            name,
-            getattr(nest, side),
-            op.round_to[side == "right"],
-            side,
-            nest.edges if side == "left" else (),
-            (batch, loops, depth),
-            prefers_depth=side == down,
-        )
-        operands.append(operand)
-        arguments |= own
+    def operand(
+        side: _Side, loops: list[NestLoop], prefers_depth: bool
+    ) -> tuple[PackedOperand, OperandSizes]:
+        x, edges = (nest.left, nest.edges) if side is _LEFT else (nest.right, ())
+        left_rounding, right_rounding = op.round_to
+        round_to = left_rounding if side is _LEFT else right_rounding
+        return describe(x, round_to, side.name, edges, (batch, loops, depth), prefers_depth)
 
-    tall = dims.example(all_rows) > dims.example(all_columns)
-    tile_rows = _even_share(all_rows, _ROWS, micro.height, store.threads if tall else 1)
-    tile_columns = _even_share(all_columns, _COLUMNS, micro.width, 1 if tall else store.threads)
-    tile_words = _even_share(dims.ceildiv(all_depth, micro.word), _WORDS, micro.lanes)
+    rows_operand, rows_sizes = operand(down, rows, prefers_depth=True)
+    columns_operand, columns_sizes = operand(across, columns, prefers_depth=False)
+    micro = _microkernel(store.target, op, nest, all_columns)
+    lanes = store.target.lanes(micro.sum_type)
+    bound = _by_runs(store, nest, batch, rows, columns).bind()
+
+    is_tall = dims.typical(all_rows) > dims.typical(all_columns)
+    tile_rows = _even_share(all_rows, _ROWS, micro.height, store.threads if is_tall else 1)
+    tile_columns = _even_share(all_columns, _COLUMNS, micro.width, 1 if is_tall else store.threads)
+    word_multiple = math.lcm(lanes, micro.depth_multiple // micro.word)
+    tile_words = _even_share(dims.ceildiv(all_depth, micro.word), _WORDS, word_multiple)
     tiles = dims.ceildiv(all_rows, tile_rows), dims.ceildiv(all_columns, tile_columns)
-    left_pitch, right_pitch = (_odd_lines(words) for words in (tile_words, tile_columns))
-    right_place = (tile_rows + micro.lanes) * left_pitch
+
+    # A thread's scratch memory holds the left tile, the right tile, the sums, and the microkernel's own.
+    left_pitch, right_pitch = _odd_lines(tile_words), _odd_lines(tile_columns)
+    right_place = (tile_rows + lanes) * left_pitch
     sums_place = right_place + tile_words * right_pitch
-    vectors = matrices * all_rows * dims.ceildiv(all_columns, micro.lanes)
+    scratch_place = sums_place + (tile_rows + 1) * right_pitch
     return bound.launch(
-        Tiled(replace(bound.epilogue, whole=False), micro, *operands),
-        matrices * dims.product(tiles),
-        cycles=vectors * all_depth,
-        scratch=(sums_place + (tile_rows + 1) * right_pitch) * micro.sum_type.itemsize,
+        Tiled(replace(bound.epilogue, whole=False), micro, rows_operand, columns_operand),
+        units=matrices * dims.product(tiles),
+        cycles=matrices * all_rows * dims.ceildiv(all_columns, lanes) * all_depth,
+        scratch=scratch_place * micro.sum_type.itemsize + micro.scratch_bytes(tile_rows, 1, tile_words),
+        rows_operand=rows_sizes,
+        columns_operand=columns_sizes,
         matrices=matrices,
         all_rows=all_rows,
         all_columns=all_columns,
         depth=all_depth,
         tiles=tiles,
         # Neighbouring tiles share their part of the larger operand, so it comes from memory once.
-        tile_steps=(tiles[1], 1) if tall else (1, tiles[0]),
+        tile_steps=(tiles[1], 1) if is_tall else (1, tiles[0]),
         tile_rows=tile_rows,
         tile_columns=tile_columns,
         tile_depth=tile_words * micro.word,
@@ -180,22 +196,20 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
         right_pitch=right_pitch,
         right_place=right_place,
         sums_place=sums_place,
-        **arguments,
+        scratch_place=scratch_place,
     )
 
 
 def _microkernel(target: Target, op: Contraction, nest: Nest, columns: Dim) -> Microkernel:
-    types = [
-        x.dtype if rounded is None else rounded
-        for x, rounded in zip((nest.left, nest.right), op.round_to, strict=True)
-    ]
+    operands = zip((nest.left, nest.right), op.round_to, strict=True)
+    types = [x.dtype if rounded is None else rounded for x, rounded in operands]
     if dtypes.is_integer(types[0]):
         factor = dtypes.int16
-    elif target.bfloat16_dot and all(dtype in dtypes.FLOAT8 for dtype in types):
+    elif set(types) <= set(dtypes.FLOAT8) and multiplies(target, dtypes.bfloat16, dtypes.bfloat16):
         factor = dtypes.bfloat16  # which holds every float8, and no product of two is subnormal
     else:
         factor = dtypes.arithmetic_type(types[0])
-    return replace(choose_microkernel(target, factor, columns), accumulates=True)
+    return choose_microkernel(target, Request(factor, factor, columns, accumulates=True))
 
 
 def _by_runs(
@@ -204,16 +218,17 @@ def _by_runs(
     """The store with axes (*batch, *runs, *rows, run): a run is columns that all tensors walk as one."""
     tensors = [*store.operands, store.result]
     lengths, strides = coalesce(extents(columns), [nest.along(columns, x).strides for x in tensors])
+    if not lengths:
+        lengths, strides = (1,), [(0,)] * len(tensors)
     shaped = []
     for x, own in zip(tensors, strides, strict=True):
         outer, inner = nest.along(batch, x), nest.along(rows, x)
-        shape = (*outer.shape, *lengths[:-1], *inner.shape, *(lengths[-1:] or (1,)))
+        shape = (*outer.shape, *lengths[:-1], *inner.shape, lengths[-1])
         shaped.append(
-            replace(
-                outer, shape=shape, strides=(*outer.strides, *own[:-1], *inner.strides, *(own[-1:] or (0,)))
-            )
+            replace(outer, shape=shape, strides=(*outer.strides, *own[:-1], *inner.strides, own[-1]))
         )
-    return replace(store, operands=shaped[:-1], result=shaped[-1])
+    *operands, result = shaped
+    return replace(store, operands=operands, result=result)
 
 
 def _even_share(total: Dim, most: int, multiple: int, threads: int = 1) -> Dim:

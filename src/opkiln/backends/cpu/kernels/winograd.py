@@ -14,14 +14,16 @@ from functools import reduce
 import numpy as np
 
 from opkiln.backends.common.scheduling.buffers import Strided
-from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, unravel
-from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
+from opkiln.backends.cpu.codegen.emitter import Emitter, unravel
+from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import EpilogueEmitter, Store
 from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.kernels.windows import window_arguments
 from opkiln.backends.cpu.lowering.winograd import WinogradConv, matrices
-from opkiln.backends.cpu.microkernels.base import Microkernel
+from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Prefetch, Rows
+from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.graph import dims
 from opkiln.graph.dtypes import bool_, float32, int32, int64
 from opkiln.system.memory import CACHE_LINE
@@ -33,7 +35,7 @@ _SKEW = CACHE_LINE // 4
 _MAGNITUDE_BITS = 0x7FFFFFFF
 """Of a float32. As integers they are ordered as the magnitudes are, with NaN above infinity."""
 _MAX_RATIO_BITS = 7 << 23
-"""A factor of 128, as a difference of such integers. It keeps each result's error under about 1e-4."""
+"""A factor of 128, as a difference of such integers."""
 _MAX_MAGNITUDE = int(np.float32(2.0**100).view(np.int32))
 """Beyond this, the transforms could overflow."""
 _CENTRES = {2: (1,), 4: (2, 3)}
@@ -62,9 +64,8 @@ def _transform(matrix: np.ndarray, square: list[Reg]) -> list[Reg]:
 
 
 @dataclass(frozen=True)
-class Winograd(Kernel):
-    epilogue: Epilogue
-    microkernel: Microkernel
+class Winograd(ProductKernel):
+    microkernel: RegisterTile
     tile: int
     ragged: bool
     """Whether the channels end in the middle of a vector."""
@@ -73,15 +74,16 @@ class Winograd(Kernel):
     def points(self) -> int:
         return (self.tile + 2) ** 2
 
-    def callees(self) -> tuple[Routine, ...]:
+    def microkernels(self) -> tuple[Microkernel, ...]:
         return (self.microkernel,)
 
-    def emit(self, k: Emitter, args: Arguments) -> None:
-        epilogue, micro = EpilogueEmitter(self.epilogue, k, args), self.microkernel
-        table = Pointer(args.scratch() + 4 * self.points * (args.spread_step + args.sums_step), int64)
-        spread = Pointer(args.scratch(), float32)
-        sums = spread + self.points * args.spread_step
-        point_bytes, ready = args.channels * micro.panel_step, k.variable(-1)
+    def emit_task(self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter) -> None:
+        micro = self.microkernel
+        # The scratch memory holds a block's transformed tiles, their sums, and the tiles' addresses.
+        table = Pointer(args.scratch() + 4 * self.points * (args.transformed_step + args.sums_step), int64)
+        transformed = Pointer(args.scratch(), float32)
+        sums = transformed + self.points * args.transformed_step
+        point_bytes, ready = args.channels * micro.panel_pitch, k.variable(-1)
         is_extreme = k.local(bool_, _BLOCK_TILES)
         for unit in k.range(*args.share(args.blocks * args.panel_count)):
             block, panel = unit // args.panel_count, unit % args.panel_count
@@ -89,22 +91,16 @@ class Winograd(Kernel):
             count = (args.tiles[0] * args.tiles[1] * args.tiles[2] - first).min(args.block_tiles)
             with k.when(~ready.value.equals(block)):
                 for i in k.range(count):
-                    table[i] = (spread + i * args.padded_channels).address
-                    is_extreme[i] = self._spread(k, args, first + i, spread + i * args.padded_channels)
+                    table[i] = (transformed + i * args.padded_channels).address
+                    is_extreme[i] = self._transform_image(
+                        k, args, first + i, transformed + i * args.padded_channels
+                    )
                 ready.value = block
             for point in k.range(self.points):
                 weights = Pointer(args.panels + (panel * self.points + point) * point_bytes, float32)
-                ahead = weights.address + point_bytes, args.ahead_step
-                micro.call(
-                    k,
-                    table,
-                    count,
-                    args.channels,
-                    weights,
-                    sums + point * args.sums_step,
-                    shift=4 * point * args.spread_step,
-                    ahead=ahead,
-                )
+                tiles = Rows(table, count, args.channels, shift=4 * point * args.transformed_step)
+                prefetch = Prefetch(k.variable(weights.address + point_bytes), args.prefetch_step)
+                micro.multiply(k, tiles, Matrix(weights), Matrix(sums + point * args.sums_step), prefetch)
             for i in k.range(count):
                 results = k.local(float32, self.tile**2 * micro.width)
                 for directly in k.either(is_extreme[i]):
@@ -129,22 +125,29 @@ class Winograd(Kernel):
                 cells[i * side + j] = inside.select(args.image + 4 * offset, args.padding)
         return cells
 
-    def _spread(self, k: Emitter, args: Arguments, tile: Reg, spread: Pointer) -> Reg:
+    def _transform_image(self, k: Emitter, args: Arguments, tile: Reg, transformed: Pointer) -> Reg:
         """Transforms a tile of the image, and returns whether it is extreme."""
         cells, lanes = self._cells(k, args, tile), self.microkernel.lanes
         central = [Pointer(cells[index], float32) for index in self._central_cells(args, tile)]
-        largest, *central_largest = (k.variable(k.constant(0, int32, lanes)) for _ in range(1 + len(central)))
+        zero = k.constant(0, int32, lanes)
+        largest, loudest = k.variable(zero), k.variable(zero)
+        central_loudest = [k.variable(zero) for _ in central]
         for channel in k.range(0, args.channels, lanes):
             mask = k.mask(args.channels - channel, lanes) if self.ragged else None
             square = [Pointer(cells[i], float32).load(channel, lanes, mask) for i in range(self.points)]
-            largest.value = reduce(Reg.max, map(_magnitude, square), largest.value)
-            for cell, own in zip(central, central_largest, strict=True):
-                own.value = own.value.max(_magnitude(cell.load(channel, lanes, mask)))
+            # How *loud* a value is goes by its magnitude, and by that of its channel's weights.
+            gains = args.pointer("gains", float32).load(channel, lanes, mask)
+            magnitudes = reduce(Reg.max, map(_magnitude, square))
+            largest.value = largest.value.max(magnitudes)
+            loudest.value = loudest.value.max(_magnitude(magnitudes.bits_as(float32) * gains))
+            for cell, own in zip(central, central_loudest, strict=True):
+                own.value = own.value.max(_magnitude(cell.load(channel, lanes, mask) * gains))
             for point, value in enumerate(_transform(matrices(self.tile)[2], square)):
-                spread.store(point * args.spread_step + channel, value)
-        top = largest.value.fold(Reg.max)
-        least_seen = reduce(Reg.min, (own.value.fold(Reg.max) for own in central_largest))
-        return (top > _MAX_MAGNITUDE) | (top - least_seen > _MAX_RATIO_BITS)
+                transformed.store(point * args.transformed_step + channel, value)
+        least_seen = reduce(Reg.min, (own.value.fold(Reg.max) for own in central_loudest))
+        return (largest.value > _MAX_MAGNITUDE).any() | (
+            loudest.value > least_seen.min(_MAX_MAGNITUDE) + _MAX_RATIO_BITS
+        ).any()
 
     def _central_cells(self, args: Arguments, tile: Reg) -> list[Reg]:
         """The few cells of which every window of the tile holds one. At an edge they move into the image."""
@@ -161,8 +164,9 @@ class Winograd(Kernel):
         for entry in k.range(size * size * 9):
             y, x, i, j = unravel(entry, [k.constant(extent) for extent in (size, size, 3, 3)])
             table[entry] = cells[(y + i) * (size + 2) + x + j]
-        filters = Pointer(args.filters + panel * 9 * args.channels * micro.panel_step, float32)
-        micro.call(k, table, k.constant(size * size), args.channels, filters, results, taps=9)
+        filters = Pointer(args.filters + panel * 9 * args.channels * micro.panel_pitch, float32)
+        windows = Rows(table, k.constant(size * size), args.channels, taps=9)
+        micro.multiply(k, windows, Matrix(filters), Matrix(results))
 
     def _transform_back(self, k: Emitter, args: Arguments, sums: Pointer, results: Pointer) -> None:
         micro = self.microkernel
@@ -187,7 +191,13 @@ class Winograd(Kernel):
 
 
 def launch_winograd(
-    store: Store, op: WinogradConv, image: Strided, filters: Strided, panels: Strided, padding: Strided
+    store: Store,
+    op: WinogradConv,
+    image: Strided,
+    filters: Strided,
+    panels: Strided,
+    gains: Strided,
+    padding: Strided,
 ) -> Launch:
     """`filters` is `[panels, 3, 3, channels, width]`, and `panels` `[panels, points, channels, width]`."""
     bound, micro = store.bind(), op.microkernel
@@ -197,23 +207,24 @@ def launch_winograd(
     count, padded_channels = dims.product(tiles), dims.ceildiv(channels, micro.lanes) * micro.lanes
     block_tiles = dims.ceildiv(count, dims.ceildiv(count, _BLOCK_TILES))
     blocks = dims.ceildiv(count, block_tiles)
-    spread_step, sums_step = block_tiles * padded_channels + _SKEW, block_tiles * micro.width + _SKEW
+    transformed_step, sums_step = block_tiles * padded_channels + _SKEW, block_tiles * micro.width + _SKEW
     return bound.launch(
         Winograd(bound.epilogue, micro, op.tile, ragged=padded_channels != channels),
         blocks * panel_count,
         cycles=count * points * channels * panel_count * micro.vectors,
-        scratch=4 * points * (spread_step + sums_step) + 8 * block_tiles,
+        scratch=4 * points * (transformed_step + sums_step) + 8 * block_tiles,
         tiles=tiles,
         blocks=blocks,
         block_tiles=block_tiles,
         filters=filters,
+        gains=gains,
         panels=panels,
         panel_count=panel_count,
         channels=channels,
         padded_channels=padded_channels,
-        spread_step=spread_step,
+        transformed_step=transformed_step,
         sums_step=sums_step,
-        ahead_step=micro.ahead_step(block_tiles),
+        prefetch_step=micro.prefetch_step(block_tiles),
         padding=padding,
         **window_arguments(op, image),
     )

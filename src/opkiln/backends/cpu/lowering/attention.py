@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from opkiln import ops
 from opkiln.backends.common.scheduling.dense import dense
-from opkiln.backends.cpu.lowering.packed import whole_words
-from opkiln.backends.cpu.microkernels.base import choose_microkernel
+from opkiln.backends.cpu.microkernels.base import Request
+from opkiln.backends.cpu.microkernels.choice import choose_register_tile
+from opkiln.backends.cpu.microkernels.layout import pad_to_multiple
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import Dim, Op, TensorType, Value, current
 from opkiln.passes.attention import Attention
@@ -32,8 +33,9 @@ def laid_out_attention(op: Attention, inputs: Sequence[Value], target: Target) -
     unscaled, scale = with_number(q, "mul")
     if unscaled is None or scale is None:
         unscaled, scale = q, 1.0
-    values = whole_words(values, -1, choose_microkernel(target, q.dtype, columns).width)
-    transposed = [
-        dense(ops.move_axis(x if x.rank else ops.relabel(x, (1,) * q.rank), -1, -2)) for x in operands
-    ]
+    values = pad_to_multiple(
+        values, -1, choose_register_tile(target, Request(q.dtype, q.dtype, columns)).width
+    )
+    matrices = (x if x.rank else ops.relabel(x, (1,) * q.rank) for x in operands)
+    transposed = [dense(ops.move_axis(x, -1, -2)) for x in matrices]
     return current().apply(LaidOutAttention(op, columns, scale), unscaled, keys, values, *transposed)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from opkiln import ops
 from opkiln.backends.common.arithmetic import convert
 from opkiln.backends.common.scheduling.dense import dense
-from opkiln.backends.cpu.lowering.packed import filled, in_chunks
+from opkiln.backends.cpu.lowering.packed import filled
+from opkiln.backends.cpu.microkernels.layout import in_chunks
 from opkiln.graph import TensorType, Value, current, dims
 from opkiln.ops.linear import product_type
 from opkiln.ops.reduction import identity

@@ -1,4 +1,4 @@
-"""Rewrites that leave only the operations, types and forms that kernels exist for."""
+"""Leaves only the operations, types and forms that kernels exist for."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -72,7 +72,11 @@ def _legal_form(node: Node, target: Target) -> Value | None:
 
 
 def _neighbouring(axes: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """The axes, which are sorted, in runs with no gap."""
     runs: list[tuple[int, ...]] = []
     for axis in axes:
-        runs.append((*runs.pop(), axis) if runs and runs[-1][-1] == axis - 1 else (axis,))
+        if runs and runs[-1][-1] == axis - 1:
+            runs[-1] += (axis,)
+        else:
+            runs.append((axis,))
     return runs

@@ -1,15 +1,17 @@
-"""Products in the form that kernels take: the right-hand operand packed into panels.
-
-Packing is made of ordinary nodes, so it is folded for weights and runs as a copy for anything else.
-"""
+"""Products in the form that kernels take: the right-hand operand packed into panels."""
 
 from dataclasses import dataclass
 
 from opkiln import ops
 from opkiln.backends.common.scheduling.dense import dense
-from opkiln.backends.cpu.microkernels.base import Microkernel, choose_microkernel
+from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.choice import choose_microkernel
+from opkiln.backends.cpu.microkernels.layout import pad_axis
 from opkiln.backends.cpu.target import Target
-from opkiln.graph import Dim, Op, TensorType, Value, current, dims
+from opkiln.graph import Dim, Op, TensorType, Value, current, dims, dtypes
+
+_SHORT_CELL = 63
+"""With no more bytes than this in a cell, the cost of each tap's addresses shows."""
 
 
 @dataclass(frozen=True)
@@ -40,73 +42,45 @@ class PackedConv(ops.Window):
         )
 
 
-def pad_axes(x: Value, before: dict[int, Dim], after: dict[int, Dim], fill: ops.Operand = 0) -> Value:
-    """Padding by amounts that are known not to be negative, and so need no guard."""
-    sides = [
-        tuple(side.get(axis, side.get(axis - x.rank, 0)) for axis in range(x.rank))
-        for side in (before, after)
-    ]
-    if all(amount == 0 for side in sides for amount in side):
-        return x
-    return current().apply(ops.Pad(*sides), x, ops.relabel(ops.as_value(fill, x.dtype), ()))
-
-
-def in_chunks(x: Value, axis: int, size: int) -> Value:
-    """`axis` split into (chunks, size), padded with zeros to fill the last chunk."""
-    axis %= x.rank
-    chunks = dims.ceildiv(x.shape[axis], size)
-    padded = pad_axes(x, {}, {axis: chunks * size - x.shape[axis]})
-    return ops.relabel(padded, (*x.shape[:axis], chunks, size, *x.shape[axis + 1 :]))
-
-
-def whole_words(x: Value, axis: int, word: int) -> Value:
-    axis %= x.rank
-    return ops.flatten(in_chunks(x, axis, word), axis, axis + 2)
-
-
-def pack(matrix: Value, micro: Microkernel, leading: int) -> Value:
-    """`[*leading, ..., depth, columns]` as `[*leading, panels, ..., depth / word, width * word]`."""
-    tiled = in_chunks(in_chunks(matrix, -1, micro.width), -3, micro.word)  # [..., depth, word, panels, width]
-    ordered = ops.move_axis(ops.move_axis(tiled, -2, leading), -2, -1)
-    return ops.flatten(dense(ordered), -2)
-
-
 def packed_matmul(a: Value, b: Value, target: Target) -> Value:
-    micro = choose_microkernel(target, a.dtype, b.shape[-1], b.shape[-2])
-    op = PackedMatMul(micro, b.shape[-1])
-    return current().apply(op, whole_words(a, -1, micro.word), pack(b, micro, b.rank - 2))
-
-
-_SHORT_CELL = 63
-"""With no more bytes than this in a cell, the cost of each tap's addresses shows."""
+    depth, columns = b.shape[-2:]
+    micro = choose_microkernel(target, Request(a.dtype, b.dtype, columns, stored_depth=depth))
+    return current().apply(PackedMatMul(micro, columns), micro.pad_depth(a, -1), micro.pack(b, b.rank - 2))
 
 
 def packed_conv(op: ops.Conv, image: Value, filters: Value, target: Target, fill: ops.Operand = 0) -> Value:
+    """`fill` is what the image holds outside its edges."""
     *taps, channels, columns = filters.shape
+
+    def microkernel_for(run: Dim) -> Microkernel:
+        return choose_microkernel(target, Request(image.dtype, filters.dtype, columns // op.groups, run))
+
+    # A *run* is what the microkernel reads from one address: a cell's channels, or a whole row of the window.
+    merges_taps = _may_merge_taps(op, image, microkernel_for(channels * taps[-1]))
+    run = channels * taps[-1] if merges_taps else channels
+    micro = microkernel_for(run)
+    depth = dims.ceildiv(run, micro.depth_multiple) * micro.depth_multiple
     before, after = op.before, op.after
-    merges = (
-        op.groups == 1
-        and op.dilations[-1] == 1
-        and dims.at_most(channels * image.dtype.itemsize, _SHORT_CELL)
-    )
-    run = channels * taps[-1] if merges else channels
-    micro = choose_microkernel(target, image.dtype, columns // op.groups, run)
-    depth = dims.ceildiv(run, micro.word) * micro.word
-    if merges:
-        # Once the image itself is padded along its last spatial axis, a row of the window is one run.
-        # A run that ends inside a word reads on into the next cells, where its weights are zero.
+    if merges_taps:
+        # The image itself is padded along its last spatial axis, so that every row of the window is there.
+        # The padded depth reads on into the next cells, where its weights are zero.
         spare = dims.ceildiv(depth - run, channels)
-        image = dense(pad_axes(image, {-2: before[-1]}, {-2: after[-1] + spare}, fill))
+        image = dense(pad_axis(image, -2, before[-1], after[-1] + spare, fill))
         before, after, taps[-1] = (*before[:-1], 0), (*after[:-1], -spare), 1
     else:
         by_group = ops.relabel(image, (*image.shape[:-1], op.groups, channels))
-        image = ops.flatten(whole_words(by_group, -1, micro.word), -2)
-    filters = whole_words(ops.relabel(filters, (*taps, run, columns)), -2, micro.word)
-    grouped = ops.move_axis(ops.relabel(filters, (*taps, depth, op.groups, columns // op.groups)), -2, 0)
-    padding = filled(depth * op.groups, fill, image)
+        image = ops.flatten(micro.pad_depth(by_group, -1), -2)
+    grouped = ops.move_axis(ops.relabel(filters, (*taps, run, op.groups, columns // op.groups)), -2, 0)
     packed = PackedConv(op.size, op.strides, op.dilations, before, after, op.groups, micro, columns)
-    return current().apply(packed, image, pack(grouped, micro, 1), padding)
+    return current().apply(packed, image, micro.pack(grouped, 1), filled(depth * op.groups, fill, image))
+
+
+def _may_merge_taps(op: ops.Conv, image: Value, micro: Microkernel) -> bool:
+    has_short_cells = dims.at_most(image.shape[-1] * image.dtype.itemsize, _SHORT_CELL)
+    may_read_on = micro.depth_multiple == 1 or dtypes.is_integer(image.dtype)  # zero times infinity is NaN
+    return op.groups == 1 and op.dilations[-1] == 1 and has_short_cells and may_read_on
 
 
 def filled(length: Dim, fill: ops.Operand, like: Value) -> Value:
+    """A vector that kernels read in place of cells outside the image."""
     return dense(ops.stretch(ops.relabel(ops.as_value(fill, like.dtype), ()), (length,)))

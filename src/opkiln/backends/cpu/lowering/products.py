@@ -9,12 +9,14 @@ are accounted for afterwards:
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from opkiln import ops
 from opkiln.backends.cpu.lowering.channelwise import depthwise_conv
 from opkiln.backends.cpu.lowering.narrow_weights import narrow_matmul
 from opkiln.backends.cpu.lowering.packed import packed_conv, packed_matmul
 from opkiln.backends.cpu.lowering.signedness import as_bytes
+from opkiln.backends.cpu.microkernels.choice import multiplies
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import DType, Value, dtypes
 from opkiln.graph.evaluate import evaluate
@@ -23,18 +25,24 @@ from opkiln.passes.matching import behind_views, is_row
 
 
 def activation_bytes(target: Target) -> DType:
-    return dtypes.int8 if target.byte_dot == "sdot" else dtypes.uint8
+    """The signedness in which the target's byte dot product, if it has one, takes its left-hand operand."""
+    return dtypes.int8 if multiplies(target, dtypes.int8, dtypes.int8) else dtypes.uint8
+
+
+def _has_byte_dot(target: Target) -> bool:
+    return multiplies(target, activation_bytes(target), dtypes.int8)
 
 
 def matmul(a: Value, b: Value, target: Target) -> Value:
     if (product := narrow_matmul(a, b, target)) is not None:
         return product
     left, right = _stored(a, activation_bytes(target)), _stored(b, dtypes.int8)
-    if not (target.byte_dot and left and right and left[1].shape[-1:] in ((), (1,)) and is_row(right[1])):
-        return packed_matmul(_as_factor(a), _as_factor(b), target)
-    (a_bytes, a_zero), (b_bytes, b_zero) = left, right
-    sums = _less(packed_matmul(a_bytes, b_bytes, target), a_zero, b, [-2])
-    return _less(sums, b_zero, a_bytes, [-1])
+    if left and right and _has_byte_dot(target):
+        has_one_zero_a_row = left.zero.shape[-1:] in ((), (1,))
+        if has_one_zero_a_row and is_row(right.zero):
+            sums = _corrected(packed_matmul(left.codes, right.codes, target), left.zero, b, [-2])
+            return _corrected(sums, right.zero, left.codes, [-1])
+    return packed_matmul(_as_factor(a), _as_factor(b), target)
 
 
 def pointwise_conv(op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
@@ -47,30 +55,34 @@ def pointwise_conv(op: ops.Conv, image: Value, filters: Value, target: Target) -
 def conv(op: ops.Conv, image: Value, filters: Value, target: Target, depthwise: bool = False) -> Value:
     left, right = _stored(image, activation_bytes(target)), _stored(filters, dtypes.int8)
     slide: Callable[..., Value] = depthwise_conv if depthwise else partial(packed_conv, target=target)
-    in_bytes = right[0] if target.byte_dot and right and _is_zero(right[1]) else None
+    byte_filters = right.codes if right and _is_zero(right.zero) and _has_byte_dot(target) else None
     # The depthwise kernel widens bytes as it loads them, so it takes them with int16 filters too.
-    if left and left[1].size == 1 and (in_bytes or depthwise):
+    if left and left.zero.size == 1 and (byte_filters or depthwise):
         # Padding with the zero point makes every window whole, so one correction serves them all.
-        zero = ops.relabel(left[1], ())
-        return _less(
-            slide(op, left[0], in_bytes or filters, fill=zero), zero, filters, range(filters.rank - 1)
-        )
+        zero = ops.relabel(left.zero, ())
+        sums = slide(op, left.codes, byte_filters or filters, fill=zero)
+        return _corrected(sums, zero, filters, range(filters.rank - 1))
     return slide(op, _as_factor(image), _as_factor(filters))
 
 
-def _stored(x: Value, dtype: DType) -> tuple[Value, Value] | None:
+class _Bytes(NamedTuple):
+    codes: Value
+    zero: Value
+
+
+def _stored(x: Value, dtype: DType) -> _Bytes | None:
     """The bytes and the zero point behind a centred operand, both as `dtype`."""
     operands = behind_views(x, ops.Center)
     if not operands or operands[0].dtype not in (dtypes.int8, dtypes.uint8):
         return None
-    return as_bytes(operands[0], dtype), as_bytes(operands[1], dtype)
+    return _Bytes(as_bytes(operands[0], dtype), as_bytes(operands[1], dtype))
 
 
 def _is_zero(x: Value) -> bool:
     return x.is_constant and not evaluate(x).any()
 
 
-def _less(sums: Value, zero_point: Value, other: Value, axes: range | list[int]) -> Value:
+def _corrected(sums: Value, zero_point: Value, other: Value, axes: range | list[int]) -> Value:
     """`sums - zero_point * sum(other)`."""
     if _is_zero(zero_point):
         return sums

@@ -11,6 +11,7 @@ from opkiln.backends.cpu.lowering import channelwise, products, winograd
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import DType, Value, dtypes
 from opkiln.ops.linear import sum_type
+from opkiln.ops.views import numbers
 from opkiln.passes.decompose import transposed_conv_as_conv
 
 _NO_FILTER_GRADIENT = "it does not compute the gradient of weights"
@@ -32,14 +33,14 @@ class CpuSolver(Solver):
         return products.conv(op, image, filters, target)
 
 
-class Direct(CpuSolver):
+class DirectSolver(CpuSolver):
     def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
         if not has_fixed_phases(op):
             return super().solve(op, image, other, target)
         return contract(op, image, other, direct=True)
 
 
-class ImplicitGemm(CpuSolver):
+class ImplicitGemmSolver(CpuSolver):
     """Stored filters are packed once. Others, and all float8, are packed tile by tile from where they lie."""
 
     def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
@@ -50,14 +51,14 @@ class ImplicitGemm(CpuSolver):
         return super().solve(op, image, other, target)
 
 
-class Matmul(ImplicitGemm):
+class MatmulSolver(ImplicitGemmSolver):
     def obstacle(self, conv: Convolution) -> str | None:
         op = conv.op
         if set(op.size) != {1}:
             return "the filter is larger than 1 x 1"
         if op.groups > 1:
             return "there are several groups"
-        return "the image is padded" if any(op.before) or max(op.after) > 0 else None  # type: ignore[type-var, operator]
+        return "the image is padded" if any(op.before) or max(numbers(op.after)) > 0 else None
 
     def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
         if any(amount != 0 for amount in op.before + op.after):  # padding that only the example lacks
@@ -65,7 +66,7 @@ class Matmul(ImplicitGemm):
         return products.pointwise_conv(op, image, filters, target)
 
 
-class Winograd(CpuSolver):
+class WinogradSolver(CpuSolver):
     def obstacle(self, conv: Convolution) -> str | None:
         op = conv.op
         if isinstance(op, ops.ConvFilterGradient):
@@ -78,7 +79,7 @@ class Winograd(CpuSolver):
         return winograd.winograd_conv(op, image, filters, target)
 
 
-class Depthwise(CpuSolver):
+class DepthwiseSolver(CpuSolver):
     def obstacle(self, conv: Convolution) -> str | None:
         op = conv.op
         if isinstance(op, ops.ConvFilterGradient):
@@ -92,9 +93,13 @@ class Depthwise(CpuSolver):
         return products.conv(op, image, filters, target, depthwise=True)
 
 
-DIRECT, MATMUL, IMPLICIT_GEMM = Direct("direct"), Matmul("matmul"), ImplicitGemm("implicit_gemm")
-WINOGRAD = Winograd("winograd", copies_image=True, is_exact=False)
-DEPTHWISE = Depthwise("depthwise", copies_image=True)
+DIRECT, MATMUL, IMPLICIT_GEMM = (
+    DirectSolver("direct"),
+    MatmulSolver("matmul"),
+    ImplicitGemmSolver("implicit_gemm"),
+)
+WINOGRAD = WinogradSolver("winograd", copies_image=True, is_exact=False)
+DEPTHWISE = DepthwiseSolver("depthwise", copies_image=True)
 SOLVERS: Mapping[str, CpuSolver] = {x.name: x for x in (DIRECT, MATMUL, IMPLICIT_GEMM, WINOGRAD, DEPTHWISE)}
 
 
@@ -126,6 +131,8 @@ def _winograd_pays(conv: Convolution) -> bool:
     if set(conv.types) != {dtypes.float32} or not winograd.paying_tile(
         conv.group_channels, conv.group_outputs, conv.places
     ):
+        return False
+    if max(numbers(conv.op.before + conv.op.after)) > 2:  # a window in the padding must give exactly 0
         return False
     if conv.layout == IN_GRAPH:
         return conv.stored_filters and isinstance(conv.op, ops.Conv)

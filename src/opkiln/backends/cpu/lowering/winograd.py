@@ -16,10 +16,14 @@ import numpy as np
 from opkiln import ops
 from opkiln.backends.common.contraction import contract
 from opkiln.backends.common.scheduling.dense import dense
-from opkiln.backends.cpu.lowering.packed import filled, in_chunks
-from opkiln.backends.cpu.microkernels.base import Microkernel, choose_microkernel
+from opkiln.backends.cpu.lowering.packed import filled
+from opkiln.backends.cpu.microkernels.base import Request
+from opkiln.backends.cpu.microkernels.choice import choose_register_tile
+from opkiln.backends.cpu.microkernels.layout import in_chunks
+from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import Dim, Op, TensorType, Value, current, dims
+from opkiln.ops.views import window
 from opkiln.system.memory import aligned_empty
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -38,16 +42,16 @@ _MIN_TILES = 12
 @dataclass(frozen=True)
 class WinogradConv(ops.Window):
     tile: int
-    microkernel: Microkernel
+    microkernel: RegisterTile
     columns: Dim
     foldable = False
 
-    def infer(self, image: Value, filters: Value, panels: Value, padding: Value) -> TensorType:
+    def infer(self, image: Value, filters: Value, panels: Value, gains: Value, padding: Value) -> TensorType:
         return TensorType(image.dtype, (image.shape[0], *self.places(image.shape[1:-1]), self.columns))
 
 
 @dataclass(frozen=True)
-class SpreadFilters(Op):
+class TransformFilters(Op):
     """`G f G'`: from `[panels, 3, 3, channels, width]` to `[panels, points, channels, width]`."""
 
     tile: int
@@ -58,10 +62,10 @@ class SpreadFilters(Op):
 
     def reference(self, filters: np.ndarray) -> np.ndarray:
         transform = _filter_transform(self.tile).astype(filters.dtype)
-        spread = aligned_empty((len(filters), len(transform), *filters.shape[-2:]), filters.dtype)
-        for panel, result in zip(filters, spread, strict=True):  # one at a time, to stay in cache
+        transformed = aligned_empty((len(filters), len(transform), *filters.shape[-2:]), filters.dtype)
+        for panel, result in zip(filters, transformed, strict=True):  # one at a time, to stay in cache
             np.matmul(transform, panel.reshape(9, -1), out=result.reshape(len(transform), -1))
-        return spread
+        return transformed
 
 
 @cache
@@ -94,13 +98,16 @@ def winograd_conv(op: ops.Conv, image: Value, filters: Value, target: Target) ->
     image, filters, (channels, outputs) = ops.widen(image), ops.widen(filters), filters.shape[-2:]
     places = [dims.typical(length) for length in op.places(image.shape[1:-1])]
     tile = paying_tile(dims.typical(channels), dims.typical(outputs), places) or 2
-    micro = choose_microkernel(target, filters.dtype, outputs)
+    micro = choose_register_tile(target, Request(filters.dtype, filters.dtype, outputs))
     by_panel = dense(ops.move_axis(in_chunks(filters, -1, micro.width), -2, 0))
     if filters.is_constant:
-        panels = current().apply(SpreadFilters(tile), by_panel)
+        panels = current().apply(TransformFilters(tile), by_panel)
     else:
         transform = ops.constant(_filter_transform(tile)[None], filters.dtype)
-        spread = contract(ops.MatMul(), transform, ops.flatten(ops.flatten(by_panel, 1, 3), 2))
-        panels = ops.relabel(spread, (*spread.shape[:2], channels, micro.width))
+        transformed = contract(ops.MatMul(), transform, ops.flatten(ops.flatten(by_panel, 1, 3), 2))
+        panels = ops.relabel(transformed, (*transformed.shape[:2], channels, micro.width))
+    # How much each channel of the image counts. One panel of filters is sample enough.
+    sample = window(by_panel, (0,) * 5, (dims.minimum(by_panel.shape[0], 1), *by_panel.shape[1:]), (1,) * 5)
+    gains = ops.reduce("max", ops.abs(sample), [0, 1, 2, 4])
     winograd = WinogradConv(op.size, op.strides, op.dilations, op.before, op.after, tile, micro, outputs)
-    return current().apply(winograd, image, by_panel, panels, filled(channels, 0, image))
+    return current().apply(winograd, image, by_panel, panels, dense(gains), filled(channels, 0, image))

@@ -1,1 +1,9 @@
-"""Ways to multiply. `base` states the contract, and `choice` picks one for a product."""
+"""Microkernels: the innermost loops of matmul, convolution and attention.
+
+base            the contract, which every product goes by
+choice          the table from which one is picked
+register_tile   the loop nest of those that keep their sums in vector registers
+layout          padding and splitting of operands, as graph nodes
+
+Each other module is one way to multiply.
+"""

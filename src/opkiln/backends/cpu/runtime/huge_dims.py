@@ -9,7 +9,7 @@ import ctypes
 import operator
 from collections.abc import Callable, Sequence
 
-from opkiln.backends.cpu.assembly.interpreter import HIGHEST, LOWEST, Opcode
+from opkiln.backends.cpu.runtime.bytecode import HIGHEST, LOWEST, Opcode
 
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     Opcode.ADD: operator.add,

@@ -1,39 +1,59 @@
-"""Thread pools: one for each size, shared by all sessions, started on first use and again after `fork`."""
+"""Thread pools: one for each size, shared by all sessions, started on first use and again after `fork`.
+
+A pool is a block of shared words. The native code that works on it is written in `assembly/work_stealing.py`.
+"""
 
 import ctypes
-import os
+import enum
 
-from opkiln.backends.cpu.assembly.work_stealing import LINE, Field, Worker
-from opkiln.backends.cpu.codegen.jit import Jit
 from opkiln.backends.cpu.runtime.llvm_lock import using_llvm
+from opkiln.system import fork, threads
 
-_libc = ctypes.CDLL(None)
-_libc.aligned_alloc.restype = ctypes.c_void_p
+LINE = 16
+"""Words that different threads write are this far apart, since cores fetch cache lines in pairs."""
+
+
+class Field(enum.IntEnum):
+    """The words of a pool."""
+
+    EPOCH = 0
+    """Counts launches. The next four describe the present one."""
+    KERNEL = 1
+    SLOTS = 2
+    ARGUMENTS = 3
+    TASKS = 4
+    UNFINISHED = LINE
+    """How many of its tasks are not done yet."""
+    THREADS = 2 * LINE
+    SLEEPERS = 2 * LINE + 1
+    JOINED = 2 * LINE + 2
+    """How many workers have started, which gives each its number."""
+    TAKEN = 3 * LINE
+    """1 while a call is using the pool."""
+    MUTEX = 4 * LINE
+    CONDITION = 5 * LINE
+    RANGES = 6 * LINE
+    """For each thread, a line that starts with its range of tasks, as `front | back << 32`."""
+
+
 _pools: dict[int, int] = {}
-os.register_at_fork(after_in_child=_pools.clear)
+fork.in_every_child(_pools.clear)
 
 
-def pool_address(threads: int, jit: Jit) -> int:
-    """The pool with this many threads, the caller's included."""
-    if threads not in _pools:
+def pool_address(size: int, worker: int) -> int:
+    """Of the pool with this many threads, the caller's included. `worker` is the address of their routine."""
+    if size not in _pools:
         with using_llvm():  # its lock also keeps two callers from each starting a pool
-            if threads not in _pools:
-                _pools[threads] = _start(threads, jit)
-    return _pools[threads]
+            if size not in _pools:
+                _pools[size] = _start(size, worker)
+    return _pools[size]
 
 
-def _start(threads: int, jit: Jit) -> int:
-    size = 8 * (Field.RANGES + threads * LINE)
-    # Not a Python object: workers outlive the interpreter's clean-up.
-    address = _libc.aligned_alloc(ctypes.c_size_t(8 * LINE), ctypes.c_size_t(size))
-    ctypes.memset(address, 0, size)
-    ctypes.c_int64.from_address(address + 8 * Field.THREADS).value = threads
-    _libc.pthread_mutex_init(ctypes.c_void_p(address + 8 * Field.MUTEX), None)
-    _libc.pthread_cond_init(ctypes.c_void_p(address + 8 * Field.CONDITION), None)
-    for _ in range(threads - 1):
-        # A worker that cannot be started is no error: the others take its tasks.
-        handle = ctypes.c_void_p()
-        _libc.pthread_create(
-            ctypes.byref(handle), None, ctypes.c_void_p(jit.address(Worker())), ctypes.c_void_p(address)
-        )
+def _start(size: int, worker: int) -> int:
+    address = threads.allocate_shared(8 * (Field.RANGES + size * LINE), alignment=8 * LINE)
+    ctypes.c_int64.from_address(address + 8 * Field.THREADS).value = size
+    threads.make_mutex(address + 8 * Field.MUTEX)
+    threads.make_condition(address + 8 * Field.CONDITION)
+    for _ in range(size - 1):
+        threads.try_to_start(worker, address)  # if that fails, the others take its tasks
     return address

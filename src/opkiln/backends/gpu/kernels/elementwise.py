@@ -36,7 +36,7 @@ def launch_elementwise(chip: Chip, store: FormulaStore, is_iota: bool = False) -
         Tile(*axes).store(store, axes[0].index.to(dtypes.int64) if is_iota else None)
 
     launch = Launch("iota" if is_iota else "elementwise", chip, dims.product(grid), emit, store.faults)
-    launch.is_local = store.is_local
+    launch.may_overwrite = store.overwritable()
     return launch
 
 

@@ -1,0 +1,19 @@
+"""What a profile says about one step of a plan."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """One kernel or host operator of a plan."""
+
+    kernel: str
+    sources: tuple[str, ...]
+    """The model's nodes whose work it does."""
+    seconds: float
+    """Per run."""
+    flops: int
+    bytes: int
+    """The sizes of its operands and results."""
+    host: bool
+    """Whether it ran in NumPy and not in generated code."""

@@ -1,0 +1,30 @@
+"""AVX-512's `vdpbf16ps`: each lane sums two bfloat16 products in float32. Subnormals count as zero."""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from opkiln.backends.cpu.codegen.values import BFLOAT, Reg
+from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
+from opkiln.backends.cpu.target import Target
+from opkiln.graph.dtypes import bfloat16, uint16, uint32
+
+
+@dataclass(frozen=True)
+class Bfloat16Pairs(RegisterTile):
+    may_unroll = False
+
+    def as_factor(self, x: Reg) -> Reg:
+        """It cuts the low bits off, so it is for values that bfloat16 holds exactly, as it does float8."""
+        return (x.bits_as(uint32) >> 16).to(uint16)
+
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        pairs = ir.VectorType(BFLOAT, 2 * total.lanes)
+        a, b = (x.like(x.builder.bitcast(x.ir, pairs)) for x in (left, right))
+        return total.instruction(f"x86.avx512bf16.dpbf16ps.{total.bits}", total, a, b)
+
+
+def offer(target: Target, request: Request) -> Microkernel | None:
+    applies = "avx512bf16" in target.features and request.left_type == request.right_type == bfloat16
+    return Bfloat16Pairs.fitted(target, request) if applies else None

@@ -1,0 +1,49 @@
+"""Picking a microkernel for a product. A new one is a module with an `offer`, and a row in `OFFERS`."""
+
+from collections.abc import Callable, Iterator
+
+from opkiln.backends.cpu.microkernels import (
+    bfloat16_pairs,
+    fma,
+    half_weights,
+    int16_pairs,
+    sdot,
+    single_column,
+    vnni,
+)
+from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import DType
+
+MANY_COLUMNS = 1 << 10
+"""For asking for the widest tile."""
+
+OFFERS: list[Callable[[Target, Request], Microkernel | None]] = [
+    vnni.offer,
+    sdot.offer,
+    bfloat16_pairs.offer,
+    int16_pairs.offer,
+    half_weights.offer,
+    single_column.offer,
+    fma.offer,
+]
+"""Best first. Each gives a microkernel if it has one for the target and the request."""
+
+
+def multiplies(target: Target, left_type: DType, right_type: DType) -> bool:
+    """Whether any microkernel takes operands of these types. Some always takes two of int16, or of 32 bits."""
+    return any(_offered(target, Request(left_type, right_type, MANY_COLUMNS)))
+
+
+def choose_microkernel(target: Target, request: Request) -> Microkernel:
+    return next(_offered(target, request))
+
+
+def choose_register_tile(target: Target, request: Request) -> RegisterTile:
+    """For a kernel that multiplies its operands where they lie, with neither padding nor packing."""
+    return next(micro for micro in _offered(target, request) if isinstance(micro, RegisterTile))
+
+
+def _offered(target: Target, request: Request) -> Iterator[Microkernel]:
+    return (micro for offer in OFFERS if (micro := offer(target, request)))

@@ -1,0 +1,86 @@
+"""float32 rows times weights that are stored as 4- or 8-bit codes: `(code - zero) * scale`.
+
+A panel is a series of blocks of depth, each of them:
+
+    scales    float32[width]
+    zeros     float32[width]
+    codes     uint8[block, width], or [block, width / 2] where a byte serves two neighbouring vectors
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opkiln import ops
+from opkiln.backends.common.scheduling.dense import dense
+from opkiln.backends.cpu.codegen.emitter import Emitter, Variable
+from opkiln.backends.cpu.codegen.values import Pointer, Reg
+from opkiln.backends.cpu.microkernels.layout import in_chunks
+from opkiln.backends.cpu.microkernels.register_tile import Parameters, Step
+from opkiln.backends.cpu.microkernels.widening import Widening
+from opkiln.graph import Op, TensorType, Value, current, dtypes
+from opkiln.graph.dtypes import float32, int32, uint8
+
+
+@dataclass(frozen=True)
+class CodedWeights(Widening):
+    bits: int = 8
+    block: int = 32
+
+    @property
+    def panel_pitch(self) -> int:
+        return self.width * self.bits // 8 + 8 * self.width // self.block
+
+    def takes_block(self, block: int) -> bool:
+        """Whether the scales and zeros of a block come to whole bytes for each word of depth."""
+        return 8 * self.width % block == 0
+
+    def pack_codes(self, codes: Value, scales: Value, zeros: Value) -> Value:
+        """All three are `[depth, columns]`. Scales and zeros are the same throughout a block."""
+        codes, scales, zeros = (in_chunks(x, 0, self.block) for x in (codes, scales, zeros))
+        scales, zeros = (ops.narrow(x, 1, 0, 1) for x in (scales, zeros))
+        by_panel = (in_chunks(x, -1, self.width) for x in (codes, scales, zeros))
+        return dense(current().apply(PackCodes(self), *by_panel))
+
+    def walk_panel(self, k: Emitter, right: Variable, height: int, step: Step) -> None:
+        for first in k.range(0, Parameters(*k.parameters).depth, self.block):
+            scales = Pointer(right.value, float32)
+            zeros = scales + self.width
+            codes = (zeros + self.width).to(uint8)
+            for index in k.range(self.block):
+                columns = []
+                for v, code in enumerate(self._codes(codes + index * (self.width * self.bits // 8))):
+                    zero, scale = (x.load(v * self.lanes, self.lanes) for x in (zeros, scales))
+                    columns.append((code.to(float32) - zero) * scale)
+                step(columns, first + index, 0)
+            right.value += self.block * self.panel_pitch
+
+    def _codes(self, row: Pointer) -> list[Reg]:
+        loaded = [
+            row.load(v * self.lanes, self.lanes).to(int32) for v in range(self.vectors * self.bits // 8)
+        ]
+        return loaded if self.bits == 8 else [half for pair in loaded for half in (pair & 15, pair >> 4)]
+
+
+@dataclass(frozen=True)
+class PackCodes(Op):
+    """Codes `[blocks, block, panels, width]`, with scales and zero points for each block, as panels."""
+
+    microkernel: CodedWeights
+
+    def infer(self, codes: Value, scales: Value, zeros: Value) -> TensorType:
+        blocks, block, panels, _ = codes.shape
+        return TensorType(uint8, (panels, blocks * block, self.microkernel.panel_pitch))
+
+    def reference(self, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:
+        micro, (blocks, block, panels, _) = self.microkernel, codes.shape
+        lowest = np.int16(dtypes.finite_range(codes.dtype)[0])  # codes and zeros both come to start from 0
+        codes = (codes.astype(np.int16) - lowest).astype(np.uint8)
+        if micro.bits == 4:
+            pairs = codes.reshape(blocks, block, panels, -1, 2, micro.lanes)
+            codes = pairs[..., 0, :] | pairs[..., 1, :] << 4
+        by_panel = [
+            np.ascontiguousarray(np.moveaxis(part, 2, 0)).view(np.uint8).reshape(panels, blocks, -1)
+            for part in (scales, zeros.astype(np.float32) - lowest, codes)
+        ]
+        return np.concatenate(by_panel, -1).reshape(panels, blocks * block, micro.panel_pitch)

@@ -1,0 +1,39 @@
+"""Pairs of int16, summed in int32. Every target can do this, and centred bytes cannot saturate it."""
+
+from dataclasses import dataclass
+
+from opkiln.backends.cpu.codegen.values import Reg
+from opkiln.backends.cpu.microkernels import vnni
+from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
+from opkiln.backends.cpu.target import Target
+from opkiln.graph.dtypes import int16, int32, uint16
+
+_PMADDWD = {128: "x86.sse2.pmadd.wd", 256: "x86.avx2.pmadd.wd", 512: "x86.avx512.pmaddw.d.512"}
+
+
+@dataclass(frozen=True)
+class Int16Pairs(RegisterTile):
+    may_unroll = False  # the products' registers would spill
+
+    def as_factor(self, x: Reg) -> Reg:
+        return x.to(uint16)
+
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        products = left.bits_as(int16).to(int32) * right.bits_as(int16).to(int32)
+        even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
+        return total + even + odd
+
+
+@dataclass(frozen=True)
+class Pmaddwd(Int16Pairs):
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        return total + total.instruction(_PMADDWD[total.bits], left.bits_as(int16), right.bits_as(int16))
+
+
+def offer(target: Target, request: Request) -> Microkernel | None:
+    if not request.left_type == request.right_type == int16:
+        return None
+    # With VNNI, LLVM fuses the product and the addition, which saves a register.
+    temporaries = 1 if vnni.is_available(target) else 2
+    return (Pmaddwd if target.is_x86 else Int16Pairs).fitted(target, request, temporaries)

@@ -1,0 +1,162 @@
+"""The loop nest of microkernels whose tile of sums lies in vector registers.
+
+For each word of depth it loads one row of the panel, as `vectors` registers. Then, for each row of the tile,
+it broadcasts a word of the left-hand matrix and multiplies. A subclass supplies only `multiply_add`.
+
+It reads both operands where they lie, with any pitch, which attention and Winograd's algorithm rely on.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, NamedTuple, Self
+
+from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, Variable
+from opkiln.backends.cpu.codegen.values import Pointer, Reg
+from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Prefetch, Request, Rows
+from opkiln.backends.cpu.target import Target
+from opkiln.graph import dtypes
+
+Step = Callable[[list[Reg], Reg, int], None]
+"""Multiplies a row of the panel with the left-hand words at an index plus a constant offset."""
+
+_UNROLL = 4
+_HEIGHTS = 8, 6, 4, 3, 2, 1
+"""They divide a strip. No more than 8, since each row keeps its address in a general register."""
+
+
+class Parameters(NamedTuple):
+    """Those of the native routine. Pitches and the prefetch step are in bytes."""
+
+    table: Reg
+    rows: Reg
+    taps: Reg
+    depth: Reg
+    shift: Reg
+    panel: Reg
+    panel_pitch: Reg
+    sums: Reg
+    sums_pitch: Reg
+    prefetch: Reg
+    prefetch_step: Reg
+
+
+@dataclass(frozen=True)
+class RegisterTile(Microkernel, Routine):
+    """As a routine, it returns how far it has prefetched."""
+
+    lanes: int = 1
+    left_step: int = 1
+    """Words between neighbours in a row of the left-hand matrix."""
+    may_unroll: ClassVar[bool] = True
+
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        """Adds to each lane of `total` the products of the `word` elements that the others hold there."""
+        raise NotImplementedError
+
+    @classmethod
+    def fitted(cls, target: Target, request: Request, temporaries: int = 1) -> Self:
+        """The widest tile that the registers hold, unless a narrower one wastes fewer of the columns."""
+        lanes, columns, vectors = target.lanes(request.left_type), request.columns, target.registers // 8
+        if isinstance(columns, int):
+
+            def cost(vectors: int) -> float:
+                # A narrow tile loads more for each multiplication: about a quarter of a vector's work.
+                return math.ceil(columns / (vectors * lanes)) * (vectors + 0.25)
+
+            vectors = min(range(vectors, 0, -1), key=cost)
+        room = target.registers - vectors - temporaries
+        height = next(height for height in _HEIGHTS if height * vectors <= room)
+        return cls(request.left_type, vectors * lanes, height, request.accumulates, lanes)
+
+    @property
+    def vectors(self) -> int:
+        return self.width // self.lanes
+
+    def routines(self) -> tuple[Routine, ...]:
+        return (self,)
+
+    def multiply(
+        self, k: Emitter, rows: Rows, panel: Matrix, sums: Matrix, prefetch: Prefetch | None = None
+    ) -> None:
+        reached = k.call(
+            self,
+            rows.table + rows.first * rows.taps,
+            rows.count,
+            rows.taps,
+            rows.depth,
+            rows.shift,
+            panel.start,
+            self.panel_pitch if panel.pitch is None else panel.pitch,
+            sums.start,
+            self.width * self.sum_type.itemsize if sums.pitch is None else sums.pitch,
+            prefetch.address.value if prefetch else panel.start,
+            prefetch.step if prefetch else 0,
+        )
+        if prefetch:
+            prefetch.address.value = reached
+
+    def parameter_count(self) -> int:
+        return len(Parameters._fields)
+
+    def define(self, k: Emitter) -> None:
+        given = Parameters(*k.parameters)
+        ahead = k.variable(given.prefetch)
+        whole = given.rows - given.rows % self.height
+        for first in k.range(0, whole, self.height):
+            self.tile(k, first, self.height, ahead)
+        for height in range(1, self.height):
+            with k.when((given.rows - whole).equals(height)):
+                self.tile(k, whole, height, ahead)
+        k.result = ahead.value
+
+    def tile(self, k: Emitter, first: Reg, height: int, ahead: Variable) -> None:
+        given, lanes = Parameters(*k.parameters), self.lanes
+        zero = k.constant(0, self.sum_type, lanes)
+        totals = [[k.variable(zero) for _ in range(self.vectors)] for _ in range(height)]
+
+        def step(lefts: list[Pointer], columns: list[Reg], index: Reg, offset: int) -> None:
+            self.on_the_side(k, columns, ahead)
+            for left, row in zip(lefts, totals, strict=True):
+                word = (left + offset * self.left_step)[index * self.left_step].splat(lanes)
+                for column, total in zip(columns, row, strict=True):
+                    total.value = self.multiply_add(word, column, total.value)
+
+        right = k.variable(given.panel)
+        for tap in k.range(given.taps):
+            self.walk_panel(k, right, height, partial(step, self.left_rows(k, first, height, tap)))
+        for r, row in enumerate(totals):
+            line = Pointer(given.sums + (first + r) * given.sums_pitch, self.sum_type)
+            for v, total in enumerate(row):
+                if self.accumulates:
+                    total.value += line.load(v * lanes, lanes)
+                line.store(v * lanes, total.value)
+
+    def left_rows(self, k: Emitter, first: Reg, height: int, tap: Reg) -> list[Pointer]:
+        """Pointers to words."""
+        given = Parameters(*k.parameters)
+        addresses = Pointer(given.table, dtypes.int64) + (first * given.taps + tap)
+        return [Pointer(addresses[given.taps * r] + given.shift, self.sum_type) for r in range(height)]
+
+    def walk_panel(self, k: Emitter, right: Variable, height: int, step: Step) -> None:
+        """Calls `step` for each word of one tap's depth, moving `right` through the panel."""
+        given, done = Parameters(*k.parameters), k.constant(0)
+        # A larger tile hides the cost of the loop by itself.
+        unrolls = self.may_unroll and height == self.height and height * self.vectors <= 16
+        for unroll in (_UNROLL, 1) if unrolls else (1,):
+            stop = given.depth & -unroll
+            for index in k.range(done, stop, unroll):
+                for offset in range(unroll):
+                    step(self.panel_row(k, right.value), index, offset)
+                    right.value += given.panel_pitch
+            done = stop
+
+    def panel_row(self, k: Emitter, address: Reg) -> list[Reg]:
+        return [Pointer(address, self.sum_type).load(v * self.lanes, self.lanes) for v in range(self.vectors)]
+
+    def on_the_side(self, k: Emitter, columns: list[Reg], ahead: Variable) -> None:
+        """What is done once for each word of depth, besides multiplying."""
+        if not self.accumulates:  # if it does, its panels were just packed and are in cache
+            Pointer(ahead.value, self.sum_type).prefetch(level=2)
+            ahead.value += Parameters(*k.parameters).prefetch_step

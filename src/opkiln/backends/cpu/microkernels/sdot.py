@@ -1,0 +1,22 @@
+"""Arm's `sdot`: each lane sums four products of signed bytes, exactly."""
+
+from dataclasses import dataclass
+
+from opkiln.backends.cpu.codegen.values import Reg
+from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
+from opkiln.backends.cpu.target import Target
+from opkiln.graph.dtypes import int8
+
+
+@dataclass(frozen=True)
+class Sdot(RegisterTile):
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        return total.instruction(
+            "aarch64.neon.sdot.v4i32.v16i8", total, left.bits_as(int8), right.bits_as(int8)
+        )
+
+
+def offer(target: Target, request: Request) -> Microkernel | None:
+    applies = "dotprod" in target.features and request.left_type == request.right_type == int8
+    return Sdot.fitted(target, request) if applies else None

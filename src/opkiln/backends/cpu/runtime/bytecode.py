@@ -1,0 +1,44 @@
+"""The instructions of a plan.
+
+An instruction is four words: an opcode and the operands `a`, `b` and `c`. Operands are slot numbers unless
+noted. *Slots* hold every number that a plan needs: constants, dims and addresses.
+"""
+
+import enum
+
+INSTRUCTION = 4
+"""Words in an instruction."""
+
+FAULT = 0
+"""The slot in which a kernel reports bad data: which of its checks failed, counting from 1."""
+FAULT_VALUE = 1
+"""The slot for the value that failed the check."""
+POOL = 2
+"""The slot for the thread pool's address."""
+TIMES = 3
+"""While profiling, the slot for the address of a table of nanoseconds by instruction."""
+RESERVED_SLOTS = 4
+
+LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
+
+
+class Opcode(enum.IntEnum):
+    ADD = enum.auto()
+    """a = b + c, and likewise for the next four."""
+    MUL = enum.auto()
+    FLOORDIV = enum.auto()
+    MIN = enum.auto()
+    MAX = enum.auto()
+    LOAD = enum.auto()
+    """a = the word that lies c bytes after address b. Here c is a number."""
+    LOAD_BYTE = enum.auto()
+    STORE = enum.auto()
+    JUMP_IF_LESS = enum.auto()
+    """Go to instruction number c if a < b."""
+    JUMP_IF_EQUAL = enum.auto()
+    REPEAT = enum.auto()
+    """Go back to instruction number c, by way of Python if it is time to look for Ctrl-C."""
+    CALL = enum.auto()
+    """Run the kernel at address a as b tasks. The slots of its arguments are listed from word number c."""
+    YIELD = enum.auto()
+    """Return to Python."""
