@@ -34,9 +34,6 @@ if TYPE_CHECKING:
         SessionOptions,
     )
     from opkiln.session.values import IOBinding, OrtValue
-    from opkiln.train.derivatives import gradcheck as gradcheck
-    from opkiln.train.derivatives import value_and_grad as value_and_grad
-    from opkiln.train.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
 

@@ -2,7 +2,8 @@
 
 Plain data is None, numbers, text, bytes, arrays, element types, tuples, lists, sets and dicts of plain data,
 and *records*: dataclasses and named tuples of plain data that are marked with `@record`. A dataclass's field
-with `init=False` is live state, such as a random generator. It is not saved.
+with `init=False` is live state, such as a random generator. It is not saved, but all who shared the
+record share it again.
 """
 
 import dataclasses
@@ -32,12 +33,14 @@ def _name_of(kind: type) -> str:
 
 def encode(thing: Any, arrays: dict[int, np.ndarray]) -> Any:
     """As data for JSON. Arrays of numbers are put in `arrays` instead, under the key that stands for them."""
-    kind = type(thing)
+    kind: Any = type(thing)
     if thing is None or kind in (bool, int, float, str):
         return thing
     if _name_of(kind) in _RECORDS:
-        names = thing._fields if isinstance(thing, tuple) else _saved_fields(thing)
-        return ["record", _name_of(kind), {name: encode(getattr(thing, name), arrays) for name in names}]
+        names = kind._fields if issubclass(kind, tuple) else _saved_fields(thing)
+        encoded = ["record", _name_of(kind), {name: encode(getattr(thing, name), arrays) for name in names}]
+        has_state = dataclasses.is_dataclass(kind) and len(names) < len(dataclasses.fields(kind))
+        return ["shared", id(thing), encoded] if has_state else encoded
     if kind in _CONTAINERS.values():
         return [kind.__name__, [encode(item, arrays) for item in thing]]
     match thing:
@@ -63,10 +66,13 @@ def _saved_fields(instance: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(instance) if field.init]
 
 
-def decode(data: Any, arrays: dict[int, np.ndarray]) -> Any:
+def decode(data: Any, arrays: dict[int, Any]) -> Any:
+    """`arrays` are those that `encode` set aside. Records with live state are added to them."""
     match data:
         case ["record", name, fields]:
             return _record_named(name)(**{field: decode(value, arrays) for field, value in fields.items()})
+        case ["shared", key, encoded]:
+            return arrays.setdefault(key, decode(encoded, arrays))
         case ["dict", items]:
             return {decode(key, arrays): decode(value, arrays) for key, value in items}
         case ["bytes", array]:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness import BACKENDS, program, steps_of
+from harness import BACKENDS, check_twins, program, steps_of
 from opkiln import ops
 
 
@@ -64,3 +64,28 @@ def test_a_branch_follows_the_data(backend, size):
     for _ in range(2):
         assert run([np.ones(size)])[0].tolist() == [3] * size
         assert run([-np.ones(size)])[0].tolist() == [0, 0]
+
+
+def collatz(x, table):
+    """A branch on data in a loop, with another inside it whose untaken side would read out of range."""
+
+    def halve(values):
+        return [values[0] / 2]
+
+    def triple(values):
+        number, table = values
+        is_small = number < table.shape[0]
+        return ops.branch(is_small, lambda y: [ops.take(y[1], y[0])], lambda y: [3 * y[0] + 1], values)
+
+    def body(_, carried, captured):
+        (number,) = ops.branch(ops.equal(ops.rem(carried[0], 2), 0), halve, triple, carried + captured)
+        return None, [number], [number]
+
+    return ops.loop(body, [x], [table], trips=9)[1]
+
+
+def test_a_branch_in_a_loop_runs_natively():
+    arguments = np.array(7), np.array([1, 4, 7, 10])
+    assert check_twins(collatz, *arguments)[0].tolist() == [22, 11, 34, 17, 52, 26, 13, 40, 20]
+    assert check_twins(collatz, np.array(3), arguments[1])[0].tolist() == [10, 5, 16, 8, 4, 2, 1, 4, 2]
+    assert not any(step.host for step in steps_of(collatz, *arguments))

@@ -90,3 +90,19 @@ def test_weights_stay_narrow(rows, backend):
     if backend == "cpu":
         product = max(session.profile({"x": x}, 1), key=lambda step: step.flops)
         assert product.bytes < 1.2 * weights.nbytes + rows * 1030 * 4
+
+
+@pytest.mark.parametrize("length", [3, 5000])
+def test_a_branch_reads_unrounded_values(length, backend):
+    body = """s = Mul(x, x)  m = ReduceMin<keepdims = 0>(x)  c = Less(zero, m)
+        y = If(c) <then_branch = a () => (float16[n] p) { p = Sqrt(s) },
+                   else_branch = b () => (float16[n] q) { q = Neg(x) }>"""
+    assert run(body, [300] * length, backend, zero=0).tolist() == [300] * length
+
+
+def test_gradients_do_not_overflow(backend):
+    model = onnx_model("g (float16[1] x) => (float16[1] y) { s = Mul(x, x)  y = Sqrt(s) }")
+    value, grads = opkiln.value_and_grad(model, output="y", wrt=["x"], backend=backend)(
+        {"x": np.float16([300])}
+    )
+    assert (value.item(), grads["x"].item()) == (300, 1)

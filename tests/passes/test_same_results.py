@@ -33,6 +33,8 @@ DESIGNED = {
     "whole numbers": RNG.integers(-50, 50, LEARNED.shape),
     "positive": abs(LEARNED),
     "one edge detector": with_one_filter(np.outer([0.3, 0.7, 0.3], [-1, 0, 1])[..., None]),
+    "masked taps": LEARNED * np.float32([[1, 1, 1], [1, 0, 0], [0, 0, 0]])[..., None, None],
+    "pruned": np.where(abs(LEARNED) > 0.05, LEARNED, 0),
     "one infinite weight": with_one_filter(np.where(LEARNED[..., 0] > 0.15, np.inf, LEARNED[..., 0])),
 }
 SHOWS_ERRORS = {
@@ -84,6 +86,29 @@ def test_an_extreme_pixel_reaches_only_its_own_windows(extreme, outputs, target)
     )
     scales = np.nan_to_num(abs(expected), posinf=0).max(-1, keepdims=True, initial=1)  # of each pixel
     np.testing.assert_allclose(actual / scales, expected / scales, rtol=0, atol=1e-5)
+
+
+def test_a_channel_of_large_values_does_not_hide_an_extreme_pixel():
+    image, filters = IMAGE.copy(), LEARNED.copy()
+    image[..., 3] *= 1e6
+    filters[:, :, 3] *= 1e-6
+    image[0, 13, 22, 9] = 1e8
+    actual, expected = (
+        program(lambda x: convolve(x, filters), [image.shape], x)([image])[0] for x in BACKENDS[::-1]
+    )
+    actual[0, 12:15, 21:24] = expected[0, 12:15, 21:24] = 0
+    assert_same(actual, expected)
+
+
+def test_windows_that_lie_in_the_padding_give_exact_zeros():
+    (y,) = check_twins(lambda x: ops.conv(x, ops.constant(LEARNED), after=[4, 4]), IMAGE, dynamic=False)
+    assert not y[:, -2:].any()
+
+
+@pytest.mark.parametrize("convolution", [ops.conv, ops.conv_transpose])
+def test_groups_of_a_dynamic_size_are_not_taken_for_single_channels(convolution):
+    image, filters = random_array(RNG, (1, 4, 4, 512)), random_array(RNG, (3, 3, 2, 256))
+    check_twins(lambda x, filters: convolution(x, filters, 256), image, filters)
 
 
 def test_a_hole_in_the_image_gives_exact_zeros():
@@ -183,12 +208,13 @@ def test_arithmetic_on_shapes_is_that_of_their_type(dtype, backend):
 
     def compute(size, maximum):
         near, far = size + (largest - 3), size * (largest // 2 + 1)
-        return [near, maximum(near, 0), far, maximum(far, 7) - far]
+        power = size * 30_000 * size * 30_000 * size * size
+        return [near, maximum(near, 0), far, maximum(far, 7) - far, maximum(power, 0)]
 
     run = program(
         lambda x: compute(ops.cast(ops.from_dims(x.shape), np.dtype(dtype)), ops.maximum), [None], backend
     )
-    for length in (1, 3, 4, 2, 5):
+    for length in (1, 3, 4, 2, 5, 400, 1000):
         expected = compute(np.array([length], dtype), np.maximum)
         np.testing.assert_array_equal(run([np.zeros(length)]), expected, strict=True)
 

@@ -221,9 +221,6 @@ def elementwise(function: str, *operands: Operand) -> Value:
 
 def _overflows(dim: Dim, dtype: DType) -> bool:
     """Whether it is beyond the type's range. Dims never wrap around, so a tensor must then compute it."""
-    # Sums and products of sizes do not reach the limits of int64 without the help of a huge number.
-    if dtype == dtypes.int64 and all(-(1 << 31) < number < 1 << 31 for number in dims.terms(dim).values()):
-        return False
     low, high = map(int, dtypes.finite_range(dtype))
     guards = current().guards
     return not (guards.at_most(low, dim) and guards.at_most(dim, high))

@@ -1,9 +1,9 @@
 """Branches and loops.
 
-A loop whose values keep their shapes becomes one `Loop` node, which back ends run natively, and a branch in it
-whose two sides agree in shape becomes a `Branch` node. Any other loop, or branch on computed data, becomes a
-host operator that calls its bodies as programs of their own, each compiled on first use. Shapes and even ranks
-may then change from pass to pass.
+A loop whose values keep their shapes becomes one `Loop` node, which back ends run natively, and a branch in
+it whose two sides agree in shape becomes a `Branch` node. Any other loop, or branch on computed data, becomes
+a host operator that calls its bodies as programs of their own, each compiled on first use. Shapes and even
+ranks may then change from pass to pass.
 
 What is wrong with a model's body or branch is an error only in a call that runs it.
 """
@@ -19,7 +19,7 @@ from opkiln.graph import Builder, Dim, Expr, Graph, Region, TensorType, Value, c
 from opkiln.graph.builder import SMALL, Declared, Lowering, NotStatic, Program
 from opkiln.graph.evaluate import evaluate, require_memory
 from opkiln.host import control as host_control
-from opkiln.ops.arithmetic import Elementwise, Require
+from opkiln.ops.arithmetic import Elementwise, Require, cast, unrounded
 from opkiln.ops.creation import constant, from_dims, known_dims, known_scalar
 from opkiln.ops.hosted import host
 from opkiln.ops.indexing import Scatter, Take
@@ -129,10 +129,7 @@ def _native_branch(
                 if bodies:
                     results = _with_types_of(bodies[0].outputs, results)
             bodies.append(inner.finish(results))
-            _check_constants(bodies[-1])
-            for node in bodies[-1].nodes:
-                for type in node.types:
-                    require_memory(type, dims.example)
+            _check_ahead(bodies[-1])
         except OpkilnError:
             raise NotStatic from None  # no call may ever take this side
     op = Branch(tuple(bodies))
@@ -203,13 +200,13 @@ def _native_loop(
         updated = _with_types_of(carried, updated)
         if not all(map(_is_numeric, results)):
             raise NotStatic
-    if dims.example(trips) == 0 and outer.guards.equal(trips, 0):  # no back end need make room for the body
+    if outer.guards.equal(trips, 0):  # no back end need make room for the body
         return carried, [full((0, *x.shape), 0, x.dtype) for x in results]
     ends_early = not (known_scalar(go_on) and known_scalar(again))
     if results and ends_early and not outer.guards.at_most(trips, SMALL):
         raise NotStatic  # room for every allowed pass could be far more than is needed
     graph = inner.finish([again, *updated, *results])
-    _check_constants(graph)
+    _check_ahead(graph)
     op = Loop((graph,), trips, tuple(dim for x in results for dim in x.shape))
     passes, *outputs = outer.node(op, *op.inputs_for([go_on, *carried])).outputs
     stacked = outputs[len(carried) :]
@@ -219,13 +216,16 @@ def _native_loop(
     return outputs[: len(carried)], stacked
 
 
-def _check_constants(body: Graph) -> None:
-    """Raise now what would be raised when a back end folds the body's constants, pass or no pass."""
+def _check_ahead(body: Graph) -> None:
+    """Raises now what a back end would, even if the body never runs, as it finds room and folds constants."""
     known: dict[Value, Any] = {}
     for node in body.nodes:
-        if node.is_constant and not isinstance(node.op, View):
-            with current().lowering(node.source or ""):
-                require_memory(node.output.type, dims.example)
+        if isinstance(node.op, View):
+            continue
+        with current().lowering(node.source or ""):
+            for type in node.types:
+                require_memory(type, dims.example)
+        if node.is_constant:
             may_divide_by_zero = isinstance(node.op, Elementwise) and dtypes.is_integer(node.output.dtype)
             if may_divide_by_zero or isinstance(node.op, Take | Scatter | Require):
                 known[node.output] = evaluate(node.output, known.get)
@@ -290,7 +290,8 @@ def _host_loop(
 
 def _program(lower: Lowering, leading: int, captured: Sequence[Value]) -> Program:
     """A program on `leading` arguments and the captured non-constants. `lower` gets the constants too."""
-    stored = [evaluate(x) if x.is_constant else None for x in captured]
+    stored = [evaluate(unrounded(x)) if x.is_constant else None for x in captured]
+    types = [x.dtype for x in captured]
     builder = current()
     sources = builder.sources
 
@@ -298,7 +299,7 @@ def _program(lower: Lowering, leading: int, captured: Sequence[Value]) -> Progra
         current().sources = sources
         varying = iter(inputs[leading:])
         outer_values = [next(varying) if array is None else constant(array) for array in stored]
-        return lower([*inputs[:leading], *outer_values])
+        return lower([*inputs[:leading], *map(cast, outer_values, types)])
 
     declared: list[Declared] = [None] * leading
     declared += [[dim if isinstance(dim, int) else None for dim in x.shape] for x in _varying(captured)]
@@ -307,7 +308,8 @@ def _program(lower: Lowering, leading: int, captured: Sequence[Value]) -> Progra
 
 
 def _varying(values: Sequence[Value]) -> list[Value]:
-    return [x for x in values if not x.is_constant]
+    """A 16-bit value that is kept in float32 is passed as that, and the body casts it again."""
+    return [unrounded(x) for x in values if not x.is_constant]
 
 
 def _as_condition(x: Value) -> Value:

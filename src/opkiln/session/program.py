@@ -33,7 +33,7 @@ class Program:
         self._lower = lower
         self._declared = declared
         self.plans: list[tuple[Kinds, Plan]] = []
-        """With the kinds of their arguments, most recently used first. The list is replaced, never changed."""
+        """With their arguments' kinds, most recently used first. The list is replaced, never changed."""
         self._turns = Turns()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:

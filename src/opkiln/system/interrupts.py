@@ -9,7 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
-_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGALRM", "SIGINT") if hasattr(signal, name)]
 """Those whose handlers commonly raise: Ctrl-C, a request to exit, and a time limit."""
 
 _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
@@ -53,11 +53,12 @@ def deferred() -> Iterator[None]:
     def postpone(handler: Handler, number: int, frame: FrameType | None) -> None:
         if is_open:
             postponed.append(partial(handler, number, frame))
-        else:
+        else:  # another signal has cut the restoring of handlers short
+            signal.signal(number, handler)
             handler(number, frame)
 
     try:
-        with _intercepted(postpone):
+        with _intercepted(_SIGNALS, postpone):
             yield
     finally:
         is_open = False
@@ -71,12 +72,13 @@ def never_lost() -> Iterator[None]:
 
     Python drops an exception that lands in a finalizer, and the collector may run one at any point.
     """
-    raised: list[BaseException] = []
+    raised: list[KeyboardInterrupt] = []
 
     def remember(handler: Handler, number: int, frame: FrameType | None) -> None:
+        signal.signal(number, handler)  # now, since what it raises may land in the code that would do this
         try:
             handler(number, frame)
-        except BaseException as interruption:
+        except KeyboardInterrupt as interruption:
             raised.append(interruption)
             raise
 
@@ -85,19 +87,21 @@ def never_lost() -> Iterator[None]:
             raise raised.pop()
 
     try:
-        with _intercepted(remember), watching(raise_again):
+        with _intercepted([signal.SIGINT], remember), watching(raise_again):
             yield
     finally:
         raise_again()
 
 
 @contextmanager
-def _intercepted(interceptor: Callable[[Handler, int, FrameType | None], None]) -> Iterator[None]:
+def _intercepted(
+    signals: list[signal.Signals], interceptor: Callable[[Handler, int, FrameType | None], None]
+) -> Iterator[None]:
     """Sends signals to `interceptor`, along with the handler that would have had them."""
     replaced: list[tuple[signal.Signals, Handler, Handler]] = []
     try:
         if threading.current_thread() is threading.main_thread():  # no other thread gets signals
-            for number in _SIGNALS:
+            for number in signals:
                 if callable(handler := signal.getsignal(number)):
                     stand_in = partial(interceptor, handler)
                     replaced.append((number, handler, stand_in))

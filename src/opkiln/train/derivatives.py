@@ -61,7 +61,7 @@ class ValueAndGrad:
             wrt = self.wrt if wants_gradients else []
             # A bound method would make a cycle, which keeps the weights until the collector runs.
             lower = partial(_lower, self.model, self.output, self.objective, list(arrays), wrt)
-            self._programs[key] = Program(self._backend, lower, declared)
+            self._programs[key] = Program(self._backend, lower, declared, self._backend.keeps_float32)
         return self._programs[key](list(arrays.values()))
 
     @staticmethod

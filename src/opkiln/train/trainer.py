@@ -227,7 +227,9 @@ class Trainer:
         if key not in self._programs:
             declared = [*fed.shapes, *(x.shape for x in self._state.values()), *(None for _ in extras)]
             lower_all = partial(_lower_arguments, lower, fed.names, list(self._state), has_target)
-            self._programs[key] = Program(self._backend, lower_all, declared)
+            # Mixed precision asks for the rounding that a 16-bit model is otherwise spared.
+            keeps_float32 = self._backend.keeps_float32 and self._config.precision == dtypes.float32
+            self._programs[key] = Program(self._backend, lower_all, declared, keeps_float32)
         return self._programs[key], [*fed.arrays(feeds, takes_gpu), *self._state.values(), *extras]
 
 

@@ -5,6 +5,7 @@ a whole number. With learned filters that is lost in ordinary rounding. It shows
 mask, and when the result meets a function with a jump or a pole.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,8 @@ from opkiln.passes.matching import peel_views
 _MAX_DESIGNED_MAGNITUDES = 16
 """A filter that was designed, such as a blur or an edge detector, has no more different ones."""
 _FINEST_DESIGNED_STEP = 1 / 256
+_MAX_ZERO_SHARE = 0.05
+"""A filter with more zeros is masked or pruned."""
 _SAMPLED_CHANNELS = 8
 
 _JUMPS_AND_POLES = {"sign", "floor", "ceil", "round", "rem", "log", "sqrt", "pow", "atan2"}
@@ -26,6 +29,11 @@ _ZERO_AT_ZERO = {"mul", "div", "neg", "expm1", "tanh"}
 def are_designed(filters: np.ndarray) -> bool:
     """Whether any of these filters, `[*size, channels, outputs]`, looks made to count or mask."""
     if not np.isfinite(filters.sum(dtype=np.float32)):
+        return True
+    # Where a weight is zero, a result must not feel the pixel under it, however large that is.
+    zeros = np.count_nonzero(filters == 0, axis=tuple(range(filters.ndim - 1)))
+    length = math.prod(filters.shape[:-1])
+    if ((zeros > _MAX_ZERO_SHARE * length) & (zeros < length)).any():
         return True
     # A few channels are enough to clear nearly every learned filter.
     suspects = _look_designed(filters[..., :_SAMPLED_CHANNELS, :])

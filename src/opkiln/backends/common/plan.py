@@ -1,4 +1,4 @@
-"""What every back end offers, and the guard checks that they share."""
+"""What every back end offers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +10,7 @@ import numpy as np
 from opkiln.backends.common import costs, tuning
 from opkiln.backends.common.profile import StepProfile
 from opkiln.backends.common.solvers import Convolution, Solver
-from opkiln.graph import Graph, Guard, GuardFailed, Node, dims
-from opkiln.graph.dims import Atom
+from opkiln.graph import Graph, Node
 from opkiln.graph.evaluate import Evaluator
 from opkiln.host.resident import Resident
 
@@ -86,24 +85,3 @@ class Backend(ABC):
             if tuned and not tuned.obstacle(conv) and (tuned.is_exact or not conv.needs_exact):
                 return tuned
         return self.guess_solver(conv)
-
-
-def bind_inputs(graph: Graph, arguments: Sequence[Any]) -> dict[Atom, int]:
-    """The values that the arguments' shapes give the graph's symbols."""
-    bound: dict[Atom, int] = {}
-    for shape, argument in zip(graph.signature, arguments, strict=True):
-        for dim, length in zip(shape, getattr(argument, "shape", ()), strict=True):
-            symbol = dims.as_symbol(dim)
-            if length != (bound.setdefault(symbol, length) if symbol else dim):
-                raise GuardFailed
-    return bound
-
-
-def place_guards(graph: Graph) -> dict[Node | None, list[Guard]]:
-    """Each guard under the node that binds its last symbol; under None if the inputs bind them all."""
-    binders = {symbol: (index, node) for index, node in enumerate(graph.nodes) for symbol in node.op.binds}
-    placed: dict[Node | None, list[Guard]] = {}
-    for guard in graph.guards:
-        late = [binders[symbol] for symbol in dims.symbols(guard.dim) if symbol in binders]
-        placed.setdefault(max(late, key=lambda entry: entry[0])[1] if late else None, []).append(guard)
-    return placed

@@ -41,6 +41,8 @@ class Convolution:
         """For a graph's node. Dynamic dims get typical sizes, so the choice depends on no call."""
         types = tuple(as_stored(x)[0].dtype for x in (image, other))
         image_shape, other_shape = (tuple(map(_typical_extent, x.shape)) for x in (image, other))
+        if isinstance(image.shape[-1], Expr):  # nor is the number of channels in a group
+            image_shape = (*image_shape[:-1], image_shape[-1] * op.groups)
         typical = cls(
             op.map_dims(_typical_extent), image_shape, other_shape, types, IN_GRAPH, other.is_constant
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.backends.common.arithmetic import convert
-from opkiln.backends.common.plan import bind_inputs
+from opkiln.backends.common.guards import bind_inputs
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage, Strided
 from opkiln.backends.common.scheduling.host_calls import HostCall
 from opkiln.backends.common.scheduling.steps import (

@@ -9,15 +9,8 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.backends.common.constants import ConstantStore, FoldedConstant
-from opkiln.backends.common.plan import (
-    Backend,
-    BackendOptions,
-    Plan,
-    StepProfile,
-    bind_inputs,
-    host_profile,
-    place_guards,
-)
+from opkiln.backends.common.guards import bind_inputs, place_guards
+from opkiln.backends.common.plan import Backend, BackendOptions, Plan, StepProfile, host_profile
 from opkiln.backends.common.solvers import Solver
 from opkiln.graph import Graph, GuardFailed, Node, Value, dims
 from opkiln.graph.evaluate import Evaluator, run_node

@@ -1,7 +1,7 @@
 """Lets a result take over the memory of the argument that it replaces.
 
-The graph says which argument a result succeeds (`ops.state.replacing`), and each kernel says which operands it
-may overwrite. This module checks that nothing else still needs the argument.
+The graph says which argument a result succeeds (`ops.state.replacing`), and each kernel says which operands
+it may overwrite. This module checks that nothing else still needs the argument.
 """
 
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage

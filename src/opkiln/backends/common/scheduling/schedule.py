@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from opkiln import ops
 from opkiln.backends.common import costs
 from opkiln.backends.common.arithmetic import convert, formula
-from opkiln.backends.common.plan import place_guards
+from opkiln.backends.common.guards import place_guards
 from opkiln.backends.common.scheduling.buffers import Buffer, Storage, Strided, starts_of
 from opkiln.backends.common.scheduling.dense import Dense
 from opkiln.backends.common.scheduling.host_calls import host_call

@@ -22,7 +22,7 @@ ArgumentLayout: TypeAlias = "tuple[type, tuple[ArgumentLayout, ...]] | None"
 @dataclass(frozen=True)
 class Kernel:
     writes_in_place: ClassVar[bool] = False
-    """Whether it stores each element once, through its epilogue, which may then overwrite its own operands."""
+    """Whether it stores each element once, so that its epilogue may overwrite its own operands."""
 
     @property
     def name(self) -> str:

@@ -161,7 +161,7 @@ class Reg(Lanes):
         return regs[0].like(call(self.builder, f"llvm.{name}.{_mangle(type)}", type, *(x.ir for x in regs)))
 
     def instruction(self, name: str, *operands: Reg) -> Reg:
-        """One processor's intrinsic, whose result has this register's type. LLVM aborts if the target lacks it."""
+        """A processor's intrinsic with a result of this type. LLVM aborts if the target lacks it."""
         return self.like(call(self.builder, f"llvm.{name}", self.ir.type, *(x.ir for x in operands)))
 
     def select(self, if_true: Reg | float, if_false: Reg | float) -> Reg:

@@ -3,8 +3,8 @@
 The window slides along a row of the image with its weights in registers. Each column of the image is
 loaded once, and added to every result whose window covers it; those unfinished sums are registers too.
 
-With 3 taps and a stride of 1, the column loaded at step `s` is tap 0 of result `s`, tap 1 of result `s - 1` and
-tap 2 of result `s - 2`, which is then finished. A result's *age* is how many steps ago it was begun.
+With 3 taps and a stride of 1, the column loaded at step `s` is tap 0 of result `s`, tap 1 of result `s - 1`
+and tap 2 of result `s - 2`, which is then finished. A result's *age* is how many steps ago it was begun.
 """
 
 import itertools
@@ -51,7 +51,7 @@ class Depthwise(Kernel):
         """For each column of the image that a step loads: which tap it is to the result of each age."""
         taps: dict[int, dict[int, int]] = {}
         for tap in range(self.size[-1]):
-            # A dilated window shares no columns with its neighbours here: a step loads all of them.
+            # For a dilated window, each step loads all of its columns.
             age, column = divmod(tap, self.stride) if self.dilation == 1 else (0, tap * self.dilation)
             taps.setdefault(column, {})[age] = tap
         return taps
@@ -79,7 +79,7 @@ class Depthwise(Kernel):
         first_result: Reg,
         span: Span,
     ) -> None:
-        """Computes one line of results for one vector of channels. `rows` are the image's under the window."""
+        """One line of results, for one vector of channels. `rows` are the image's under the window."""
         weights: list[Reg] = []
         if self.microkernel:
             filters = Pointer(args.filters[0], self.sum_type)

@@ -1,11 +1,11 @@
 """Copies one tile of an operand into scratch memory, in the type and order that the microkernel takes.
 
 A tile has two axes: the depth, and the *side*, which is the rows of one operand and the columns of the other.
-Each axis may stand for several loops of the nest. An element's offset is the sum of a part for its place on the
-side and a part for its depth, and so are its coordinates in an image. Each part is put in a table first.
+Each axis may stand for several loops of the nest. An element's offset is the sum of a part for its place on
+the side and a part for its depth, and so are its coordinates in an image. Each part is put in a table first.
 
-A *line* is the elements along whichever axis is denser in memory. A vector of a line whose lanes are neighbours
-is one load, and any other is gathered, so one loop serves every layout and window.
+A *line* is the elements along whichever axis is denser in memory. A vector of a line whose lanes are
+neighbours is one load, and any other is gathered, so one loop serves every layout and window.
 """
 
 import operator
@@ -52,7 +52,7 @@ class PackedOperand:
 
 
 class LoopSizes(NamedTuple):
-    """Arguments with an entry for each of some loops. Like all arguments, they are registers in the kernel."""
+    """Arguments with an entry for each of some loops. In the kernel, they are registers."""
 
     extents: Sequence[Any]
     strides: Sequence[Any]

@@ -4,7 +4,7 @@ Vocabulary:
 
     depth   the axis that is summed over
     word    the elements of depth that one lane multiplies at once: 1 float32, 2 int16 or 4 bytes
-    panel   `width` columns of the right-hand matrix, packed as [words of depth, width, word] so that it streams
+    panel   `width` columns of the right-hand matrix, packed as [words of depth, width, word]
     tile    `height` rows by `width` columns of sums, which are worked on together
     strip   the few tiles, one below the other, whose sums are made by one call and then stored
 
@@ -14,8 +14,8 @@ Vocabulary:
         left = concatenate(memory[table[r * taps + t] + shift][:depth] for t in range(taps))
         sums[r - rows.first][:width] = left @ panel
 
-The left-hand matrix is given as a table of row addresses, so a convolution needs no im2col copy: each *tap* of
-the window is one more address. A microkernel that wants those rows in a layout of its own copies them in
+The left-hand matrix is given as a table of row addresses, so a convolution needs no im2col copy: each *tap*
+of the window is one more address. A microkernel that wants those rows in a layout of its own copies them in
 `pack_rows`. A kernel uses one like this, where `ProductKernel` supplies the outer pair:
 
     set_up
@@ -82,7 +82,7 @@ class Matrix(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Memory to fetch on the side: from `address`, which is moved on, `step` bytes for each word of a tile."""
+    """Memory to fetch on the side. `address` moves on by `step` bytes for each word of each tile."""
 
     address: Variable
     step: Reg
@@ -134,7 +134,7 @@ class Microkernel:
         return ops.flatten(dense(ordered), -2)
 
     def as_factor(self, x: Reg) -> Reg:
-        """For a kernel that packs: a widened operand in the type that is multiplied, or as that type's bits."""
+        """For a kernel that packs: a widened operand as the type that is multiplied, or as its bits."""
         return x
 
     def scratch_bytes(self, rows: Dim, taps: Dim, depth: Dim) -> Dim:
@@ -169,7 +169,7 @@ class Microkernel:
     def strips(
         self, k: Emitter, rows: Rows, panel: Matrix, sums: Matrix, prefetch: Prefetch
     ) -> Iterator[Rows]:
-        """Multiplies any number of rows by one packed panel. Yields each strip while `sums` holds its sums."""
+        """Multiplies any number of rows by a packed panel, and yields each strip once it is in `sums`."""
         for first in k.range(0, rows.count, self.strip):
             strip = rows.part(first, (rows.count - first).min(self.strip))
             self.multiply(k, strip, panel, sums, prefetch)

@@ -32,7 +32,7 @@ OFFERS: list[Callable[[Target, Request], Microkernel | None]] = [
 
 
 def multiplies(target: Target, left_type: DType, right_type: DType) -> bool:
-    """Whether any microkernel takes operands of these types. Some always takes two of int16, or of 32 bits."""
+    """Whether a microkernel takes these types. Every target has one for int16, and for 32 and 64 bits."""
     return any(_offered(target, Request(left_type, right_type, MANY_COLUMNS)))
 
 

@@ -3,8 +3,8 @@
 The native loop runs `code`. Whenever it returns to Python, the *stop* at that instruction says why.
 Fields whose names end in `slot` or `slots` hold slot numbers, not the values in them.
 
-The *objects* of a call are the Python values that it handles, by number: first the arguments, then the results
-and what host steps return. Native code reaches an array through a slot that holds the object's `id`.
+The *objects* of a call are the Python values that it handles, by number: first the arguments, then the
+results and what host steps return. Native code reaches an array through a slot that holds the object's `id`.
 """
 
 from dataclasses import dataclass

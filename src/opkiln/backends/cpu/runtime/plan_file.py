@@ -3,13 +3,14 @@
     plan_file.save(path, program.plans)
     results = plan_file.load(path)(arguments)
 
-A file is the length of a JSON header in 8 bytes, that header, and then the arrays, which are mapped and not
-read. It holds machine code, so it deserves the trust that a program does. Like the kernel cache it is
-disposable: only the opkiln that wrote it opens it.
+A file is the length of a JSON header in 8 bytes, that header, the arrays, and a CRC-32 of all that. The
+arrays are mapped, so processes share them. It holds machine code, so it deserves the trust that a program
+does. Like the kernel cache it is disposable: only the opkiln that wrote it opens it.
 """
 
 import json
 import mmap
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ Plans = Sequence[tuple[tuple[Kind, ...], Any]]
 """Bound plans, each with the kinds of the arguments that it takes."""
 
 _LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 
 
 @records.record
@@ -68,13 +70,16 @@ def save(path: Path, plans: Plans) -> None:
         pieces.append(_padded(array.tobytes()))
         offset += len(pieces[-1])
     header = json.dumps({"opkiln": source_digest.AT_IMPORT, "arrays": table, "plans": encoded}).encode()
-    write_whole(path, b"".join([_padded(len(header).to_bytes(_LENGTH_BYTES, "little") + header), *pieces]))
+    contents = b"".join([_padded(len(header).to_bytes(_LENGTH_BYTES, "little") + header), *pieces])
+    write_whole(path, contents + _checksum(contents))
 
 
 def load(path: Path) -> LoadedProgram:
     try:
         with path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if _checksum(memoryview(memory)[:-_CHECKSUM_BYTES]) != memory[-_CHECKSUM_BYTES:]:
+            raise ValueError("the file is damaged")
         end = _LENGTH_BYTES + int.from_bytes(memory[:_LENGTH_BYTES], "little")
         header = json.loads(memory[_LENGTH_BYTES:end])
         if header["opkiln"] != source_digest.AT_IMPORT:
@@ -91,6 +96,10 @@ def load(path: Path) -> LoadedProgram:
 
 def _as_saved(plans: Plans) -> list[_SavedPlan]:
     return [_SavedPlan(kinds, x.data, [_as_saved(body.plans) for body in x.bodies]) for kinds, x in plans]
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def _padded(data: bytes) -> bytes:
