@@ -76,5 +76,11 @@ def test_a_measured_process_does_not_import_the_main_script(tmp_path):
     assert printed == "the main script runs\n"
 
 
+def test_a_peer_does_not_pay_for_opkilns_compiler():
+    imported = modules_imported_by("onnxruntime", DIGITS)
+    assert "onnxruntime" in imported
+    assert not imported & {"onnx", "llvmlite", "ml_dtypes", "opkiln.graph", "opkiln.session"}
+
+
 def test_opkilns_import_time_covers_its_compiler():
     assert {"opkiln.session.inference", "opkiln.graph"} <= modules_imported_by("opkiln")
