@@ -79,3 +79,13 @@ def test_a_second_process_compiles_nothing_but_what_is_damaged(tmp_path):
 def test_a_cache_that_cannot_be_written_costs_only_the_compile(tmp_path):
     (tmp_path / "file").touch()
     assert compiles_in_a_new_process(tmp_path, tmp_path / "file" / "cache") > 3
+
+
+def test_a_dump_shows_the_plan_and_each_kernels_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPKILN_DUMP_DIR", str(tmp_path / "dump"))
+    opkiln.InferenceSession(onnx_model(CONVOLUTION)).run(None, {"x": np.ones((1, 3, 8, 8), np.float32)})
+    (plan,) = tmp_path.glob("dump/plan-*.txt")
+    (code,) = tmp_path.glob("dump/conv-*.ll")
+    assert f"CALL {code.stem}" in plan.read_text()
+    assert "define i64 @routine" in code.read_text()
+    assert "routine:" in code.with_suffix(".s").read_text()

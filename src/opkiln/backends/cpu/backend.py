@@ -1,7 +1,9 @@
 """Compiling a graph for the CPU."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from opkiln import passes
 from opkiln.backends.common.constants import ConstantStore, FoldedConstant
@@ -10,6 +12,8 @@ from opkiln.backends.common.scheduling.arena import arena_bytes
 from opkiln.backends.common.scheduling.schedule import schedule
 from opkiln.backends.common.solvers import Convolution, Solver
 from opkiln.backends.cpu.assembly.assemble import assemble
+from opkiln.backends.cpu.dump import dump
+from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.selection import CpuKernels
 from opkiln.backends.cpu.lowering.legalize import legalize
 from opkiln.backends.cpu.lowering.solvers import SOLVERS, guess
@@ -60,3 +64,6 @@ class CompiledPlan(BoundPlan, Plan):
         on_compile = backend.options.on_compile
         plan, bodies = assemble(scheduled, graph.signature, backend.target, backend.threads, on_compile)
         super().__init__(plan, bodies, backend.idle_arenas)
+        if folder := os.environ.get("OPKILN_DUMP_DIR"):
+            kernels = [step.routine for step in scheduled.steps if isinstance(step, Launch)]
+            dump(Path(folder), graph, plan, kernels, backend.target)

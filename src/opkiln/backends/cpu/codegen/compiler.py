@@ -1,9 +1,7 @@
 """From a routine's description to its machine code, by way of LLVM or the cache."""
 
-import os
 from collections.abc import Callable, Iterable
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -14,7 +12,6 @@ from opkiln.backends.cpu.runtime import linker
 from opkiln.backends.cpu.runtime.llvm_lock import using_llvm
 from opkiln.backends.cpu.runtime.plan import MachineCode
 from opkiln.backends.cpu.target import Target
-from opkiln.files import write_whole
 
 _in_memory: dict[Target, dict[Routine, MachineCode]] = {}
 
@@ -38,8 +35,6 @@ def compile_routines(
         if cached[routine] is None and on_compile:
             done += 1
             on_compile(done, total)
-    if folder := os.environ.get("OPKILN_DUMP_DIR"):
-        _dump(ordered, target, Path(folder))
     return {routine: known[routine] for routine in ordered}
 
 
@@ -70,14 +65,6 @@ def _with_callees(routines: Iterable[Routine]) -> list[Routine]:
 
 def _key(routine: Routine, target: Target) -> str:
     return disk.key(f"{target.triple} {target.cpu} {sorted(target.features)} {routine!r}")
-
-
-def _dump(routines: list[Routine], target: Target, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for routine in routines:
-        stem = f"{routine.name.replace(' ', '-')}-{_key(routine, target)[:8]}"
-        write_whole(folder / f"{stem}.ll", f"; {routine!r}\n{llvm_ir(routine, target)}".encode())
-        write_whole(folder / f"{stem}.s", assembly(routine, target).encode())
 
 
 @cache
