@@ -24,7 +24,7 @@ def torch(monkeypatch):
     vars(device).update(
         {name: getattr(interpreter, name) for name in ("chip", "name", "launch", "record", "wait")}
     )
-    device._place = torch.device("cpu")
+    device._torch_device = torch.device("cpu")
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda place: SimpleNamespace(total_memory=1 << 30)
     )
