@@ -6,7 +6,7 @@ import pytest
 from harness import check_twins, random_array, steps_of
 from opkiln import ops
 from opkiln.backends.cpu.codegen.compiler import assembly
-from opkiln.backends.cpu.microkernels.base import Request
+from opkiln.backends.cpu.microkernels.base import ProductSpec
 from opkiln.backends.cpu.microkernels.choice import choose_microkernel
 from opkiln.backends.cpu.target import TARGETS
 from opkiln.graph import dtypes
@@ -88,5 +88,5 @@ def test_a_quantize_dequantize_network_stays_in_integers(dtype):
     ],
 )
 def test_each_target_uses_its_dot_product(name, dtype, instruction):
-    request = Request(dtype, dtypes.int8 if dtype.itemsize == 1 else dtype, 64)
-    assert re.search(instruction, assembly(choose_microkernel(TARGETS[name], request), TARGETS[name]))
+    spec = ProductSpec(dtype, dtypes.int8 if dtype.itemsize == 1 else dtype, 64)
+    assert re.search(instruction, assembly(choose_microkernel(TARGETS[name], spec), TARGETS[name]))

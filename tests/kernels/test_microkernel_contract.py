@@ -70,9 +70,9 @@ class Awkward(Microkernel):
 
 @pytest.fixture(autouse=True)
 def offered_first(monkeypatch, tmp_path):
-    def offer(target, request):
-        applies = request.left_type == request.right_type == float32
-        return Awkward(float32, width=16, height=7, accumulates=request.accumulates) if applies else None
+    def offer(target, spec):
+        applies = spec.left_type == spec.right_type == float32
+        return Awkward(float32, width=16, height=7, accumulates=spec.accumulates) if applies else None
 
     monkeypatch.setattr(choice, "OFFERS", [offer, *choice.OFFERS])
     monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))

@@ -1,7 +1,7 @@
 """Folded constants, computed once for all plans of a session.
 
-Two plans are lowered separately, so their constants are different nodes. They are recognised by their
-*recipe*: the operation and the recipes of its inputs, down to the model's own arrays.
+Two plans are lowered separately, so their constants are different nodes. Two are known to be the same if
+they have the same operation and the same inputs, and so on down to the model's own arrays.
 """
 
 import itertools
@@ -11,43 +11,45 @@ from typing import Any
 from opkiln.graph import Op, Value
 from opkiln.graph.evaluate import evaluate
 
+_serials = itertools.count()
+
 
 class FoldedConstant:
-    """Holds the array for as long as some plan holds the recipe."""
-
-    _serials = itertools.count()
+    """Its array lives for as long as some plan holds it."""
 
     def __init__(self) -> None:
-        self.serial = next(self._serials)
+        self.serial = next(_serials)
         self.array: Any = None
+        """None until a plan needs the array itself, and not just one that is computed from it."""
 
 
 class ConstantStore:
     def __init__(self) -> None:
-        # A `WeakValueDictionary` would run a callback for each dropped recipe, in which Ctrl-C is lost.
-        self._folded: dict[tuple[Op, int, tuple[int, ...]], weakref.ref[FoldedConstant]] = {}
+        # A `WeakValueDictionary` would run a callback for each dropped constant, in which Ctrl-C is lost.
+        self._known: dict[tuple[Op, int, tuple[int, ...]], weakref.ref[FoldedConstant]] = {}
 
-    def fold(self, value: Value, seen: dict[Value, FoldedConstant]) -> Any:
-        """The array of a constant value. The caller keeps `seen`, and with it the arrays, alive."""
-        if not seen:  # a new plan, which may have pushed an old one out
-            self._folded = {key: recipe for key, recipe in self._folded.copy().items() if recipe()}
-        recipe = self._recipe(value, seen)
-        if recipe.array is None:
-            recipe.array = evaluate(value, lookup=lambda x: seen[x].array)
-        return recipe.array
+    def fold(self, value: Value, held: dict[Value, FoldedConstant]) -> Any:
+        """The array of a constant value. Each plan passes its own `held`, which keeps its arrays alive."""
+        if not held:  # a new plan, which may have pushed an old one out
+            self._known = {key: reference for key, reference in self._known.copy().items() if reference()}
+        self._identify(value, held)
+        if held[value].array is None:
+            held[value].array = evaluate(value, lookup=lambda x: held[x].array)
+        return held[value].array
 
-    def _recipe(self, value: Value, seen: dict[Value, FoldedConstant]) -> FoldedConstant:
+    def _identify(self, value: Value, held: dict[Value, FoldedConstant]) -> None:
+        """Enters the value in `held`, with all that it is computed from."""
         pending = [value]
         while pending:
             top = pending[-1]
             assert top.node is not None
-            if missing := [x for x in top.inputs if x not in seen]:
+            if missing := [x for x in top.inputs if x not in held]:
                 pending += missing
                 continue
-            key = top.node.op, top.node.outputs.index(top), tuple(seen[x].serial for x in top.inputs)
-            reference = self._folded.get(key)
-            recipe = reference() if reference else None
-            if recipe is None:
-                self._folded[key] = weakref.ref(recipe := FoldedConstant())
-            seen[pending.pop()] = recipe
-        return seen[value]
+            key = top.node.op, top.node.outputs.index(top), tuple(held[x].serial for x in top.inputs)
+            reference = self._known.get(key)
+            constant = reference() if reference else None
+            if constant is None:
+                constant = FoldedConstant()
+                self._known[key] = weakref.ref(constant)
+            held[pending.pop()] = constant

@@ -32,7 +32,7 @@ class Ceilings:
 
 
 @dataclass(frozen=True)
-class _Stream(Routine):
+class _MultiplyAdds(Routine):
     """(address, count): multiply-adds on `_STREAMS` runs of `count` vectors, or with no address, on none."""
 
     reads: bool
@@ -58,7 +58,7 @@ class _Stream(Routine):
 def measure_ceilings(threads: int) -> Ceilings:
     target = host_target()
     call = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-    compute, read = (call(address_of(_Stream(reads), target)) for reads in (False, True))
+    compute, read = (call(address_of(_MultiplyAdds(reads), target)) for reads in (False, True))
     parts = np.ones((threads, _MEMORY_BYTES // 4 // threads), np.float32)
     vectors = parts[0].nbytes // target.vector_bytes // _STREAMS
     with ThreadPoolExecutor(threads) as pool:

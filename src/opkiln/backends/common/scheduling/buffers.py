@@ -43,10 +43,12 @@ class Buffer:
 
 
 def dense_strides(shape: Shape) -> Shape:
+    if not shape:
+        return ()
     strides: list[Dim] = [1]
-    for dim in shape[:0:-1]:
-        strides.append(strides[-1] * dim)
-    return tuple(strides[::-1]) if shape else ()
+    for dim in reversed(shape[1:]):
+        strides.insert(0, strides[0] * dim)
+    return tuple(strides)
 
 
 @dataclass(frozen=True)
@@ -134,4 +136,5 @@ def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]
 
 
 def starts_of(lengths: Sequence[Dim]) -> list[Dim]:
-    return [0, *itertools.accumulate(lengths)][:-1]
+    """Where each begins, if they are laid end to end."""
+    return list(itertools.accumulate(lengths[:-1], initial=0)) if lengths else []

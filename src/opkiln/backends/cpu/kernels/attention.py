@@ -18,7 +18,7 @@ from opkiln.backends.cpu.kernels.epilogue import EpilogueEmitter, Store
 from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.lowering.attention import LaidOutAttention
-from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Request, Rows
+from opkiln.backends.cpu.microkernels.base import LeftRows, Matrix, Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.choice import MANY_COLUMNS, choose_register_tile
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.graph import dims
@@ -55,7 +55,7 @@ class FusedAttention(ProductKernel):
         # The scratch memory holds the packed queries, the scores, and the addresses of the keys.
         queries = Pointer(args.scratch(), float32)
         scores = queries + (args.depth + mixing.lanes) * block
-        keys = Rows((scores + args.keys * block).to(int64), args.keys, args.depth)
+        keys = LeftRows((scores + args.keys * block).to(int64), args.keys, args.depth)
         factors, mixed = k.local(float32, block), k.local(float32, block * mixing.width)
         score_columns = k.local(int64, block)
         for query in k.range(block):
@@ -74,7 +74,7 @@ class FusedAttention(ProductKernel):
                 span = Span(lane, mixing.lanes, k.mask(count - lane, mixing.lanes))
                 factors.store(lane, self._softmax(k, args, scores + lane, operands, span))
 
-            weights = Rows(score_columns, count, args.keys)
+            weights = LeftRows(score_columns, count, args.keys)
             for left in k.range(0, epilogue.columns, mixing.width):
                 tries = k.variable(0)
                 with k.loop() as until:
@@ -112,7 +112,7 @@ class FusedAttention(ProductKernel):
                 for i, column in enumerate(transpose([row[span] for row in rows])):
                     panel.store((span.index + i) * self.block + first, column * scale)
 
-    def _score(self, k: Emitter, keys: Rows, queries: Pointer, scores: Pointer, count: Reg) -> None:
+    def _score(self, k: Emitter, keys: LeftRows, queries: Pointer, scores: Pointer, count: Reg) -> None:
         (narrow, wide), pitch = self.scoring, 4 * self.block
         for has_few_queries in k.either(count <= self.block - narrow.width):
             micro = narrow if has_few_queries else wide
@@ -161,7 +161,7 @@ def launch_attention(
     shape, target = store.result.shape, store.target
     lanes = target.lanes(float32)
     narrow, wide, mixing = (
-        choose_register_tile(target, Request(float32, float32, columns))
+        choose_register_tile(target, ProductSpec(float32, float32, columns))
         for columns in (lanes, MANY_COLUMNS, shape[-1])
     )
     # An axis of length 1 gets the stride 0, and so broadcasts.

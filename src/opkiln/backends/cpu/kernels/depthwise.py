@@ -22,7 +22,7 @@ from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Stor
 from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.windows import Line, is_within, window_arguments
 from opkiln.backends.cpu.lowering.channelwise import Channelwise
-from opkiln.backends.cpu.microkernels.base import Request
+from opkiln.backends.cpu.microkernels.base import ProductSpec
 from opkiln.backends.cpu.microkernels.choice import MANY_COLUMNS, choose_register_tile
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.graph import DType, dims, dtypes
@@ -131,7 +131,7 @@ def launch_depthwise(
         weight_type = filters[0].dtype
         # Beside int16 weights, the image's bytes are widened as they are loaded.
         cell_type = image.dtype if weight_type.itemsize == 1 else weight_type
-        micro = choose_register_tile(store.target, Request(cell_type, weight_type, MANY_COLUMNS))
+        micro = choose_register_tile(store.target, ProductSpec(cell_type, weight_type, MANY_COLUMNS))
         sum_type = micro.sum_type
     bound = store.bind(lanes=store.target.lanes(sum_type))
     kernel = Depthwise(

@@ -13,11 +13,13 @@ from opkiln.backends.common.contraction import Contraction, Nest, NestLoop, Role
 from opkiln.backends.cpu.codegen.emitter import Emitter, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store, fixed_step
 from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.windows import is_within
 from opkiln.graph import DType, dims
 from opkiln.ops.linear import sum_type
+
+_LEFT, _RIGHT = 0, 1
 
 
 class _Position(NamedTuple):
@@ -38,7 +40,7 @@ class Direct(Kernel):
     kept: int
     """How many loops the result has."""
     in_lanes: int
-    """The result's last loop, or the last of all."""
+    """The number of the loop that lies in the lanes: the result's last, or the last of all."""
     lane_steps: tuple[int | None, ...]
     """For each operand: 0, 1, or None for any other stride."""
     lanes: int
@@ -79,56 +81,67 @@ class Direct(Kernel):
         return total.value
 
     def _product(self, k: Emitter, args: Arguments, position: _Position, span: Span) -> Reg:
-        numbers = k.lane_numbers(self.lanes)
-        tests = [
-            is_within(
-                at + numbers * args.slide_steps[self.in_lanes] if edge == self.slides[self.in_lanes] else at,
-                length,
-            )
-            for edge, (at, length) in enumerate(zip(position.coordinates, args.edge_lengths, strict=True))
-        ]
-        factors = []
-        for side, (dtype, step, offset) in enumerate(
-            zip(self.dtypes, self.lane_steps, position.offsets, strict=True)
-        ):
-            masks = [*(() if side else tests), *([] if span.mask is None else [span.mask])]
+        inside = []
+        for edge, (at, length) in enumerate(zip(position.coordinates, args.edge_lengths, strict=True)):
+            if edge == self.slides[self.in_lanes]:
+                at += k.lane_numbers(self.lanes) * args.slide_steps[self.in_lanes]
+            inside.append(is_within(at, length))
+        left = self._factor(k, args, _LEFT, position, span, inside)
+        right = self._factor(k, args, _RIGHT, position, span, [])
+        return span.or_else((left * right).splat(self.lanes), 0)
+
+    def _factor(
+        self, k: Emitter, args: Arguments, operand: int, position: _Position, span: Span, inside: list[Reg]
+    ) -> Reg:
+        """It is zero wherever one of `inside` is false."""
+        source, offset = Pointer(args.operands[operand], self.dtypes[operand]), position.offsets[operand]
+        step = self.lane_steps[operand]
+        if step == 0 and not inside:
+            stored = source[offset]
+        else:
+            masks = inside if span.mask is None else [*inside, span.mask]
             mask = reduce(operator.and_, masks).splat(self.lanes) if masks else None
-            source = Pointer(args.operands[side], dtype)
-            if step == 0 and (side or not tests):
-                stored = source[offset]
-            else:
-                stride = (args.left_strides, args.right_strides)[side][self.in_lanes]
-                stored = source.load(offset if step == 1 else offset + numbers * stride, self.lanes, mask)
-            factors.append(convert.as_factor(stored, self.round_to[side], k.target).to(self.sum_type))
-        return span.or_else((factors[0] * factors[1]).splat(self.lanes), 0)
+            if step != 1:
+                strides = args.left_strides if operand == _LEFT else args.right_strides
+                offset += k.lane_numbers(self.lanes) * strides[self.in_lanes]
+            stored = source.load(offset, self.lanes, mask)
+        return convert.as_factor(stored, self.round_to[operand], k.target).to(self.sum_type)
 
 
 def launch_direct(store: Store, op: Contraction, nest: Nest) -> Launch:
     lanes = min(store.target.lanes(term.dtype) for term in store.formula)
 
     def merit(loop: NestLoop) -> tuple[float, ...]:
-        """Lanes that are in use, for each load that they cost."""
-        strides = [loop.left, loop.right, *nest.along([loop], store.result).strides]
-        gathers = sum(stride not in (0, 1) for stride in strides[:2]) + (loop.left == 0 and bool(nest.edges))
+        """For lying in the lanes: above all, the lanes in use for each load. A gather counts as several."""
+        gathers = sum(stride not in (0, 1) for stride in (loop.left, loop.right))
+        if loop.left == 0 and nest.edges:  # a broadcast that needs a mask
+            gathers += 1
         used = min(dims.typical(loop.extent), lanes)
-        return used / (1 + lanes / 4 * gathers), loop.role is not Role.SUM, -distance(strides[2])
+        (result_stride,) = nest.along([loop], store.result).strides
+        return used / (1 + lanes / 4 * gathers), loop.role is not Role.SUM, -distance(result_stride)
 
-    single = NestLoop(Role.BOTH, 1)
-    best = max((*nest.loops, single), key=merit)
+    one_pass = NestLoop(Role.BOTH, 1)
+    best = max((*nest.loops, one_pass), key=merit)
     others = sorted((loop for loop in nest.loops if loop is not best), key=lambda loop: -distance(loop.left))
-    kept, summed = ([loop for loop in others if (loop.role is Role.SUM) == side] for side in (False, True))
-    kept, summed = ([*kept, single], [*summed, best]) if best.role is Role.SUM else ([*kept, best], summed)
+    kept = [loop for loop in others if loop.role is not Role.SUM]
+    summed = [loop for loop in others if loop.role is Role.SUM]
+    sums_lanes = best.role is Role.SUM
+    if sums_lanes:
+        kept.append(one_pass)
+        summed.append(best)
+    else:
+        kept.append(best)
     loops = kept + summed
-    bound = store.viewed(partial(nest.along, kept)).bind(lanes=1 if best.role is Role.SUM else lanes)
+    bound = store.viewed(partial(nest.along, kept)).bind(lanes=1 if sums_lanes else lanes)
     kernel = Direct(
         bound.epilogue,
-        (nest.left.dtype, nest.right.dtype),
-        op.round_to,
-        tuple(loop.slide.axis if loop.slide else None for loop in loops),
-        len(kept),
-        len(loops if best.role is Role.SUM else kept) - 1,
-        tuple(dims.example(stride) if stride in (0, 1) else None for stride in (best.left, best.right)),
-        lanes,
+        dtypes=(nest.left.dtype, nest.right.dtype),
+        round_to=op.round_to,
+        slides=tuple(loop.slide.axis if loop.slide else None for loop in loops),
+        kept=len(kept),
+        in_lanes=len(loops if sums_lanes else kept) - 1,
+        lane_steps=(fixed_step(best.left), fixed_step(best.right)),
+        lanes=lanes,
     )
     return bound.launch(
         kernel,

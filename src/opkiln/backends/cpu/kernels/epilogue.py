@@ -1,4 +1,4 @@
-"""Where results go. Every kernel stores through an *epilogue*, which applies the fused formula on the way.
+"""Every kernel stores through an *epilogue*, which computes the elementwise nodes that were fused after it.
 
 An epilogue sees its group's result as rows by columns. The columns are the innermost axis, and the rows are
 all other axes, merged as far as every tensor's strides allow:
@@ -7,11 +7,17 @@ all other axes, merged as far as every tensor's strides allow:
         for span in epilogue.spans(0, columns):
             row.store(span, computed)
 
-The description says only *which* strides are 0 or 1, so one kernel serves every size.
+The description says only *which* strides are 0 or 1, so one kernel serves every size. In order of use:
+
+    Store             what the scheduler wants stored: the formula, its operands and the result
+    BoundEpilogue     what `Store.bind` makes of that: the description, and the launch's arguments for it
+    Epilogue          the description, which is a field of the kernel
+    EpilogueEmitter   emits its code inside the kernel, a `Row` at a time
 """
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -31,6 +37,9 @@ from opkiln.graph import Dim, DType, Expr, dims
 Known = dict[int, Reg]
 """Terms of the formula that were evaluated outside the present loop, by position."""
 
+ColumnAxes = typing.Literal["last", "merged", "single"]
+"""The columns are the last axis, or all trailing axes that merge, or a single one: each element is a row."""
+
 
 class Access(NamedTuple):
     """How a kernel steps through one tensor."""
@@ -42,12 +51,18 @@ class Access(NamedTuple):
     """0, 1, or None for a stride that is an argument."""
 
 
+def fixed_step(stride: Dim) -> int | None:
+    """A stride of 0 or 1 is built into the code. Any other is None here, and an argument."""
+    return stride if isinstance(stride, int) and stride in (0, 1) else None
+
+
 @dataclass(frozen=True)
 class Epilogue:
     formula: Formula
     tensors: tuple[Access, ...]
     """The formula's operands, then the kernel's own sources, then the result."""
     sources: int
+    """How many of those are the kernel's own."""
     lanes: int
     whole: bool
     """Whether `lanes` divides the number of columns."""
@@ -63,11 +78,11 @@ class Store(FormulaStore):
     threads: int
 
     def bind(
-        self, sources: Sequence[Strided] = (), lanes: int | None = None, columns: str = "last"
+        self, sources: Sequence[Strided] = (), lanes: int | None = None, columns: ColumnAxes = "last"
     ) -> BoundEpilogue:
-        """An epilogue for a kernel that also wants the address of each row in `sources`.
+        """`sources` are tensors that the kernel reads itself. It gets each row's address in them.
 
-        The columns are the "last" axis, as many trailing axes as can be "merged", or a "single" one.
+        They have the result's rows. `lanes` defaults to as many as the formula's widest type allows.
         """
         tensors = [*self.operands, *sources, self.result]
         shape, strides = self.result.shape, [x.strides for x in tensors]
@@ -80,7 +95,7 @@ class Store(FormulaStore):
         if not extents:
             extents, row_strides = (1,), [(0,)] * len(tensors)
         accesses = tuple(
-            Access(x.dtype, tuple(stride != 0 for stride in own), step if step in (0, 1) else None)  # type: ignore[arg-type]
+            Access(x.dtype, tuple(stride != 0 for stride in own), fixed_step(step))
             for x, own, step in zip(tensors, row_strides, steps, strict=True)
         )
         if lanes is None:
@@ -92,7 +107,7 @@ class Store(FormulaStore):
             "columns": shape[-1],
             "row_strides": [stride for own in row_strides for stride in own if stride != 0],
             "column_strides": [step for step in steps if step not in (0, 1)],
-            "gather_axes": [dim for axis in self.gathers for dim in axis],
+            "gather_axes": self.gathers,
         }
         epilogue = Epilogue(self.formula, accesses, len(sources), lanes, whole)
         return BoundEpilogue(epilogue, arguments, dims.product(extents), shape[-1], self.faults, self.target)
@@ -110,7 +125,7 @@ class BoundEpilogue:
     def launch(
         self, kernel: Kernel, units: Dim, cycles: Dim = 0, scratch: Dim | None = None, **arguments: Any
     ) -> Launch:
-        """`cycles` is the cost of the kernel's own work; the formula's is added."""
+        """See `Launch`. `cycles` is for the kernel's own work. `emit` gets each other keyword in `args`."""
         vectors = self.rows * dims.ceildiv(self.columns, self.epilogue.lanes)
         cycles += vectors * (formulas.cycles(self.epilogue.formula) + 2) + 4 * self.rows
         return Launch(
@@ -129,9 +144,8 @@ class EpilogueEmitter:
         self.lanes = epilogue.lanes
         self.columns: Reg = args.columns
         self.row_count: Reg = dims.product(args.extents)  # type: ignore[assignment]
-        row_strides, column_strides, gather_axes = map(
-            iter, (args.row_strides, args.column_strides, args.gather_axes)
-        )
+        # The arguments list only the strides that the description leaves open.
+        row_strides, column_strides = iter(args.row_strides), iter(args.column_strides)
         self._row_strides = [
             [next(row_strides) if moves else None for moves in x.moves] for x in epilogue.tensors
         ]
@@ -139,10 +153,10 @@ class EpilogueEmitter:
             i: next(column_strides) for i, x in enumerate(epilogue.tensors) if x.column_step is None
         }
         gathers = [i for i, term in enumerate(epilogue.formula) if isinstance(term, Gather)]
-        self.gather_axes = {i: (next(gather_axes), next(gather_axes)) for i in gathers}
-        self._fixed = Row(self, self._pointers([]), {}).hoist(
-            [any(x.moves) or x.column_step != 0 for x in epilogue.tensors]
-        )
+        self.gather_axes = dict(zip(gathers, args.gather_axes, strict=True))
+        varies = [any(x.moves) or x.column_step != 0 for x in epilogue.tensors]
+        self._fixed = Row(self, self._pointers([]), {}).hoist(varies)
+        """Knows the terms that are the same for every element."""
 
     def row(self, index: Reg, known: Known | None = None) -> Row:
         return self._row(self._pointers(unravel(index, self.args.extents)), known)
@@ -152,14 +166,14 @@ class EpilogueEmitter:
         return self._fixed.hoist([any(x.moves) for x in self.epilogue.tensors], span).known
 
     def block(self, first: Reg, last: Reg, left: Reg, right: Reg) -> Iterator[tuple[Reg, Span, Row]]:
-        """Every span of a few rows. The rows are the inner loop, being more than the spans."""
+        """Every span of these rows and columns. Rows are the inner loop, so a bias is loaded once for all."""
         for span in self.spans(left, right):
             for index, row in self.rows(first, last, self.column(span)):
                 yield index, span, row
 
     def sources(self, index: Reg) -> list[Pointer]:
         """Where a row starts in each of the kernel's own sources."""
-        return self._pointers(unravel(index, self.args.extents))[-1 - self.epilogue.sources : -1]
+        return Row(self, self._pointers(unravel(index, self.args.extents)), {}).sources
 
     def rows(self, first: Reg, last: Reg, known: Known | None = None) -> Iterator[tuple[Reg, Row]]:
         """Each row in a range with its number. Only the start of each innermost run costs a division."""
@@ -182,9 +196,8 @@ class EpilogueEmitter:
         return self.k.spans(start, self.columns if stop is None else stop, self.lanes, self.epilogue.whole)
 
     def _row(self, pointers: list[Pointer], known: Known | None) -> Row:
-        return Row(self, pointers, known or self._fixed.known).hoist(
-            [x.column_step != 0 for x in self.epilogue.tensors]
-        )
+        varies = [x.column_step != 0 for x in self.epilogue.tensors]
+        return Row(self, pointers, known or self._fixed.known).hoist(varies)
 
     def _pointers(self, coordinates: list[Reg]) -> list[Pointer]:
         pointers = []
@@ -203,6 +216,7 @@ class EpilogueEmitter:
 class Row:
     owner: EpilogueEmitter
     pointers: list[Pointer]
+    """Where it starts in each of the epilogue's tensors."""
     known: Known
 
     @property
@@ -234,9 +248,9 @@ class Row:
         return replace(self, known=known)
 
     def store(self, span: Span, given: Reg | None = None) -> None:
-        self.pointers[-1].store(
-            self._offsets(len(self.pointers) - 1, span), self.compute(span, given), span.mask
-        )
+        """Applies the formula to what the kernel has computed, which is `given`, and stores the outcome."""
+        result = len(self.pointers) - 1
+        self.pointers[result].store(self._offsets(result, span), self.compute(span, given), span.mask)
 
     def compute(self, span: Span, given: Reg | None = None) -> Reg:
         epilogue, values = self.owner.epilogue, dict(self.known)

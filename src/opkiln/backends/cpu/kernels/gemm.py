@@ -19,7 +19,7 @@ from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.kernels.windows import is_within, lines, window_arguments
 from opkiln.backends.cpu.lowering.packed import PackedConv, PackedMatMul
-from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Prefetch, Rows
+from opkiln.backends.cpu.microkernels.base import LeftRows, Matrix, Microkernel, Prefetch
 from opkiln.graph import Dim, dims, dtypes
 from opkiln.system.memory import CACHE_LINE
 
@@ -68,7 +68,7 @@ class Gemm(ProductKernel):
             top = matrix_top + block % args.blocks * args.block_rows
             bottom = (top + args.block_rows).min(matrix_top + args.matrix_rows)
             own_scratch = args.scratch() + args.table_bytes
-            rows = Rows(table, bottom - top, args.depth, args.taps, group * args.group_bytes, own_scratch)
+            rows = LeftRows(table, bottom - top, args.depth, args.taps, group * args.group_bytes, own_scratch)
             with k.when(~tabled_block.value.equals(block)):
                 self.fill_table(k, args, epilogue, table, top, bottom)
                 tabled_block.value, packed_group.value = block, -1

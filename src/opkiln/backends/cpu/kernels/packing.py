@@ -123,7 +123,7 @@ class Interval:
     """What the microkernel reads. Beyond `count`, a side repeats its last element, and the depth is zero."""
 
 
-class _Axis(NamedTuple):
+class _TileAxis(NamedTuple):
     """The side or the depth, with its tables for the present tile."""
 
     loops: LoopSizes
@@ -133,7 +133,7 @@ class _Axis(NamedTuple):
     """One table for each edge."""
 
 
-class _Line(NamedTuple):
+class _SourceLine(NamedTuple):
     offset: Reg
     coordinates: list[Reg]
     ahead: Reg
@@ -183,12 +183,12 @@ class Packer:
                 for i, vector in enumerate(square):
                     tile.store((column + i) * pitch + first, vector)
 
-    def _new_axis(self, loops: LoopSizes, slides: Slides) -> _Axis:
+    def _new_axis(self, loops: LoopSizes, slides: Slides) -> _TileAxis:
         k, length = self.k, MAX_LENGTH + _SLACK
         coordinates = [k.local(self.operand.coordinate_type, length) for _ in self._sizes.edge_starts]
-        return _Axis(loops, slides, k.local(int64, length), coordinates)
+        return _TileAxis(loops, slides, k.local(int64, length), coordinates)
 
-    def _fill_tables(self, axis: _Axis, interval: Interval, origin: Reg, starts: Sequence[Reg]) -> None:
+    def _fill_tables(self, axis: _TileAxis, interval: Interval, origin: Reg, starts: Sequence[Reg]) -> None:
         """A run of the innermost loop at a time, so that only the start of each costs divisions."""
         k, lanes, lengths = self.k, self._lanes, axis.loops.extents
         done = k.variable(0)
@@ -211,7 +211,9 @@ class Packer:
                 is_scattered = (apart & k.mask(interval.count - index, lanes)).any()
                 self._vector_starts[index // lanes] = is_scattered.select(_NOWHERE, offsets.lane(0))
 
-    def _enter(self, axis: _Axis, at: Reg, indices: list[Reg], origin: Reg, starts: Sequence[Reg]) -> None:
+    def _enter(
+        self, axis: _TileAxis, at: Reg, indices: list[Reg], origin: Reg, starts: Sequence[Reg]
+    ) -> None:
         """Writes one vector of each table, for these indices of the axis's loops."""
         axis.offsets.store(at, _dot(indices, axis.loops.strides, origin).splat(self._lanes))
         coordinates, steps = list(starts), iter(axis.loops.slide_steps)
@@ -254,14 +256,14 @@ class Packer:
                 parts = [reduce(operator.or_, fields).bits_as(to.dtype)]
             to.store(index, parts[0])
 
-    def _line(self, axis: _Axis, place: Reg) -> _Line:
+    def _line(self, axis: _TileAxis, place: Reg) -> _SourceLine:
         offset, coordinates = (
             axis.offsets[place],
             [table[place].splat(self._lanes) for table in axis.coordinates],
         )
-        return _Line(offset, coordinates, axis.offsets[place + _PREFETCH_LINES] - offset)
+        return _SourceLine(offset, coordinates, axis.offsets[place + _PREFETCH_LINES] - offset)
 
-    def _fetch(self, line: _Line, index: Reg) -> Reg:
+    def _fetch(self, line: _SourceLine, index: Reg) -> Reg:
         """One vector of a line, as the microkernel takes it. What lies outside the image is zero."""
         k, lanes, sizes = self.k, self._lanes, self._sizes
         source, inside = Pointer(sizes.start, self.operand.dtype), self._inside(line, index)
@@ -282,7 +284,7 @@ class Packer:
         value = self.micro.as_factor(convert.as_factor(stored.value, self.operand.round_to, k.target))
         return value if inside is None else inside.select(value, 0)
 
-    def _inside(self, line: _Line, index: Reg) -> Reg | None:
+    def _inside(self, line: _SourceLine, index: Reg) -> Reg | None:
         """Which lanes lie inside the image; None if the operand has no edges to pass."""
         unsigned = uint32 if self.operand.coordinate_type == int32 else uint64
         edges = zip(line.coordinates, self._along_lines.coordinates, self._sizes.edge_lengths, strict=True)

@@ -12,7 +12,7 @@ from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Row, Store
 from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.graph import DType, dtypes
 from opkiln.system.memory import CACHE_LINE
@@ -118,32 +118,32 @@ class NormalizeKernel(Kernel):
         epilogue = EpilogueEmitter(self.epilogue, k, args)
         zero = k.constant(0, self.dtype, epilogue.lanes)
         count = epilogue.columns.to(self.dtype)
+        epsilon = args.epsilon.bits_as(dtypes.float64).to(self.dtype)
 
-        def average(element: Callable[[Span], Reg]) -> Reg:
-            return (
-                combine_along(k, epilogue.columns, zero, operator.add, element, self.epilogue.whole) / count
-            )
+        def mean(element: Callable[[Span], Reg]) -> Reg:
+            total = combine_along(k, epilogue.columns, zero, operator.add, element, self.epilogue.whole)
+            return total / count
 
-        def normalize(x: Pointer) -> Callable[[Span], Reg]:
+        def normalize(row: Row) -> None:
+            (x,) = row.sources
             # Summing differences from the first element keeps the mean exact when it dwarfs the spread.
             first = x[0] if self.center else zero
-            rest = average(lambda span: x[span] - first) if self.center else zero
+            rest = mean(lambda span: x[span] - first) if self.center else zero
 
-            def deviation(span: Span) -> Reg:
-                return x[span] - first - rest
+            def squared_deviation(span: Span) -> Reg:
+                deviation = x[span] - first - rest
+                return deviation * deviation
 
-            variance = average(lambda span: (d := deviation(span)) * d)
-            scale = 1 / (variance + args.epsilon.bits_as(dtypes.float64).to(self.dtype)).intrinsic("sqrt")
-            return lambda span: deviation(span) * scale
+            scale = 1 / (mean(squared_deviation) + epsilon).intrinsic("sqrt")
+            for span in epilogue.spans():
+                row.store(span, (x[span] - first - rest) * scale)
 
         for _, row in epilogue.my_rows():
-            normalized = normalize(*row.sources)
-            for span in epilogue.spans():
-                row.store(span, normalized(span))
+            normalize(row)
 
 
 def launch_normalize(store: Store, op: ops.Normalize, x: Strided) -> Launch:
     bound = store.bind([x])
     kernel = NormalizeKernel(bound.epilogue, x.dtype, op.center)
-    epsilon_bits = int(np.float64(op.epsilon).view(np.int64))
+    epsilon_bits = int(np.float64(op.epsilon).view(np.int64))  # every argument is an integer
     return bound.launch(kernel, bound.rows, bound.rows * (bound.columns // 4 + 80), epsilon=epsilon_bits)

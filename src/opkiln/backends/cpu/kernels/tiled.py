@@ -34,7 +34,7 @@ from opkiln.backends.cpu.kernels.packing import (
     describe,
 )
 from opkiln.backends.cpu.kernels.product import ProductKernel
-from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Request, Rows
+from opkiln.backends.cpu.microkernels.base import LeftRows, Matrix, Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.choice import choose_microkernel, multiplies
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import Dim, dims, dtypes
@@ -44,7 +44,7 @@ _ROWS, _COLUMNS, _WORDS = 264, 256, 256
 """The most in a tile. Larger ones would leave the L2 cache, and smaller ones spend more on packing."""
 
 
-class _Side(NamedTuple):
+class _NestOperand(NamedTuple):
     """One operand of a nest."""
 
     name: str
@@ -52,8 +52,8 @@ class _Side(NamedTuple):
     stride: Callable[[NestLoop], Dim]
 
 
-_LEFT = _Side("left", Role.LEFT, lambda loop: loop.left)
-_RIGHT = _Side("right", Role.RIGHT, lambda loop: loop.right)
+_LEFT = _NestOperand("left", Role.LEFT, lambda loop: loop.left)
+_RIGHT = _NestOperand("right", Role.RIGHT, lambda loop: loop.right)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,9 @@ class Tiled(ProductKernel):
                 sums.store(index, k.constant(0, micro.sum_type, lanes))
             for first in k.range(0, args.depth, args.tile_depth):
                 depth = _interval(first, args.tile_depth, args.depth, micro.depth_multiple)
-                left_rows = Rows(table, rows.count, depth.padded // micro.word, scratch=own_scratch.address)
+                left_rows = LeftRows(
+                    table, rows.count, depth.padded // micro.word, scratch=own_scratch.address
+                )
                 with k.when(packs_left):
                     left_packer.pack(rows, depth, left, args.left_pitch, depth_last=True)
                     micro.pack_rows(k, left_rows)
@@ -137,7 +139,7 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
     def distance_in_result(loop: NestLoop) -> float:
         return distance(nest.along([loop], store.result).strides[0])
 
-    def nearest_in_result(side: _Side) -> float:
+    def nearest_in_result(side: _NestOperand) -> float:
         return min(map(distance_in_result, nest.of(side.role)), default=math.inf)
 
     # The operand whose own loops make the result's densest axis becomes the columns.
@@ -150,7 +152,7 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
     )
 
     def operand(
-        side: _Side, loops: list[NestLoop], prefers_depth: bool
+        side: _NestOperand, loops: list[NestLoop], prefers_depth: bool
     ) -> tuple[PackedOperand, OperandSizes]:
         x, edges = (nest.left, nest.edges) if side is _LEFT else (nest.right, ())
         left_rounding, right_rounding = op.round_to
@@ -209,7 +211,7 @@ def _microkernel(target: Target, op: Contraction, nest: Nest, columns: Dim) -> M
         factor = dtypes.bfloat16  # which holds every float8, and no product of two is subnormal
     else:
         factor = dtypes.arithmetic_type(types[0])
-    return choose_microkernel(target, Request(factor, factor, columns, accumulates=True))
+    return choose_microkernel(target, ProductSpec(factor, factor, columns, accumulates=True))
 
 
 def _by_runs(

@@ -5,6 +5,7 @@ Vectors are computed in the operands' direction into a small tile, which is tran
 
 from dataclasses import dataclass, replace
 
+from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import transpose
@@ -13,7 +14,9 @@ from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.graph import dims, dtypes
 
 _PIECE = 128
+"""The columns of a tile. Its rows are as many as a vector has lanes."""
 _MIN_ELEMENTS = 256
+"""A smaller tensor is left to the plain elementwise kernel."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Transposed(Kernel):
         epilogue, dtype = EpilogueEmitter(self.epilogue, k, args), self.epilogue.dtype
         lanes, run = epilogue.lanes, args.extents[-1]
         tile, square = k.local(dtype, lanes * _PIECE), k.local(dtype, lanes * lanes)
+        # A unit of work is one tile: a band of rows by a piece of the columns.
         bands, pieces = ceildiv(run, lanes), ceildiv(epilogue.columns, _PIECE)
         for unit in k.range(*args.share(epilogue.row_count // run * pieces * bands)):
             first, piece = unit % bands * lanes, unit // bands
@@ -37,9 +41,8 @@ class Transposed(Kernel):
                     tile.store((index - top) * _PIECE + span.index - left, row.compute(span))
             result, stride = epilogue.row(top).pointers[-1], args.result_stride
             for column in k.range(left, right, lanes):
-                for i, vector in enumerate(
-                    transpose([tile.load(column - left + i * _PIECE, lanes) for i in range(lanes)])
-                ):
+                rows = [tile.load(column - left + i * _PIECE, lanes) for i in range(lanes)]
+                for i, vector in enumerate(transpose(rows)):
                     square.store(i * lanes, vector)
                 for whole in k.either(count.equals(lanes)):
                     mask = None if whole else k.mask(count, lanes)
@@ -50,17 +53,18 @@ class Transposed(Kernel):
 def launch_transposed(store: Store) -> Launch | None:
     """None unless the store is a transposition."""
     result = store.result
+    is_small = dims.at_most(dims.product(result.shape), _MIN_ELEMENTS)
+    if is_small or result.dtype == dtypes.bool_ or store.gathers:
+        return None
+    # The result is dense along `across`, and the operands along `along`.
     long = [axis for axis, dim in enumerate(result.shape) if dim != 1]
     across = next((axis for axis in long if result.strides[axis] == 1), None)
-    if (
-        across is None
-        or result.dtype == dtypes.bool_
-        or store.gathers
-        or dims.at_most(dims.product(result.shape), _MIN_ELEMENTS)
-    ):
+    if across is None:
         return None
     strided = [x for x in store.operands if x.strides[across] not in (0, 1)]
-    along = next((axis for axis in long if strided and strided[0].strides[axis] == 1), None)
+    if not strided:
+        return None
+    along = next((axis for axis in long if strided[0].strides[axis] == 1), None)
     if along is None or any(x.strides[along] not in (0, 1) for x in store.operands):
         return None
 
@@ -68,19 +72,19 @@ def launch_transposed(store: Store) -> Launch | None:
     joined = [along]
     for axis in reversed(long[: long.index(along)]):
         inner = joined[0]
-        if axis == across or any(
-            x.strides[axis] != x.strides[inner] * x.shape[inner] for x in (*store.operands, result)
-        ):
+        continues = all(
+            x.strides[axis] == x.strides[inner] * x.shape[inner] for x in (*store.operands, result)
+        )
+        if axis == across or not continues:
             break
         joined.insert(0, axis)
     kept = [axis for axis in long if axis not in (*joined, across)] + [across]
     shape = (*(result.shape[axis] for axis in kept), dims.product(result.shape[axis] for axis in joined))
-    *operands, result = (
-        replace(x, shape=shape, strides=tuple(x.strides[axis] for axis in (*kept, along)))
-        for x in (*store.operands, result)
-    )
-    bound = replace(store, operands=operands, result=result).bind()
+
+    def regrouped(x: Strided) -> Strided:
+        return replace(x, shape=shape, strides=tuple(x.strides[axis] for axis in (*kept, along)))
+
+    bound = store.viewed(regrouped).bind()
     units = dims.ceildiv(bound.rows, bound.epilogue.lanes) * dims.ceildiv(bound.columns, _PIECE)
-    return bound.launch(
-        Transposed(bound.epilogue), units, units * _PIECE * 8, result_stride=result.strides[-1]
-    )
+    cycles = units * _PIECE * 8
+    return bound.launch(Transposed(bound.epilogue), units, cycles, result_stride=result.strides[along])

@@ -1,7 +1,7 @@
 """Winograd convolution in one kernel, so that the transformed tiles stay in a core's own cache.
 
-For a block of tiles: transform the image; then for each panel, multiply at each of the tile's *points* and
-transform the sums back.
+For a block of tiles: transform the image; then for each panel, multiply and transform the sums back. A
+transformed tile has (m + 2)^2 *points*, and each point is a matrix product of its own over the channels.
 
 The transforms mix all cells of a tile, so the error of its largest value reaches every result. A tile in
 which that value dwarfs what some result sees is *extreme*, and is computed directly with the plain filters.
@@ -22,7 +22,7 @@ from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.kernels.windows import window_arguments
 from opkiln.backends.cpu.lowering.winograd import WinogradConv, matrices
-from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Prefetch, Rows
+from opkiln.backends.cpu.microkernels.base import LeftRows, Matrix, Microkernel, Prefetch
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.graph import dims
 from opkiln.graph.dtypes import bool_, float32, int32, int64
@@ -39,7 +39,7 @@ _MAX_RATIO_BITS = 7 << 23
 _MAX_MAGNITUDE = int(np.float32(2.0**100).view(np.int32))
 """Beyond this, the transforms could overflow."""
 _CENTRES = {2: (1,), 4: (2, 3)}
-"""By the size of a tile, the rows or columns of its cells of which every window holds one."""
+"""For each size of tile: its central rows, or columns. Every 3 x 3 window in the tile covers one of them."""
 
 
 def _magnitude(x: Reg) -> Reg:
@@ -47,12 +47,14 @@ def _magnitude(x: Reg) -> Reg:
 
 
 def _combine(coefficients: np.ndarray, vectors: Sequence[Reg]) -> Reg:
-    (first, x), *rest = sorted(
-        ((c, x) for c, x in zip(coefficients, vectors, strict=True) if c), key=lambda term: term[0] != 1
-    )
-    total = x if first == 1 else x * first
-    for coefficient, x in rest:
-        total = x.fma(coefficient, total)
+    """The weighted sum. It starts from a term whose weight is 1 if it can, which saves a multiplication."""
+    terms = [(weight, x) for weight, x in zip(coefficients, vectors, strict=True) if weight]
+    terms.sort(key=lambda term: term[0] != 1)
+    weight, total = terms[0]
+    if weight != 1:
+        total *= weight
+    for weight, x in terms[1:]:
+        total = x.fma(weight, total)
     return total
 
 
@@ -91,14 +93,13 @@ class Winograd(ProductKernel):
             count = (args.tiles[0] * args.tiles[1] * args.tiles[2] - first).min(args.block_tiles)
             with k.when(~ready.value.equals(block)):
                 for i in k.range(count):
-                    table[i] = (transformed + i * args.padded_channels).address
-                    is_extreme[i] = self._transform_image(
-                        k, args, first + i, transformed + i * args.padded_channels
-                    )
+                    place = transformed + i * args.padded_channels
+                    table[i] = place.address
+                    is_extreme[i] = self._transform_image(k, args, first + i, place)
                 ready.value = block
             for point in k.range(self.points):
                 weights = Pointer(args.panels + (panel * self.points + point) * point_bytes, float32)
-                tiles = Rows(table, count, args.channels, shift=4 * point * args.transformed_step)
+                tiles = LeftRows(table, count, args.channels, shift=4 * point * args.transformed_step)
                 prefetch = Prefetch(k.variable(weights.address + point_bytes), args.prefetch_step)
                 micro.multiply(k, tiles, Matrix(weights), Matrix(sums + point * args.sums_step), prefetch)
             for i in k.range(count):
@@ -135,22 +136,21 @@ class Winograd(ProductKernel):
         for channel in k.range(0, args.channels, lanes):
             mask = k.mask(args.channels - channel, lanes) if self.ragged else None
             square = [Pointer(cells[i], float32).load(channel, lanes, mask) for i in range(self.points)]
-            # How *loud* a value is goes by its magnitude, and by that of its channel's weights.
+            # A value's *loudness* is its magnitude times that of its channel's weights.
             gains = args.pointer("gains", float32).load(channel, lanes, mask)
             magnitudes = reduce(Reg.max, map(_magnitude, square))
             largest.value = largest.value.max(magnitudes)
             loudest.value = loudest.value.max(_magnitude(magnitudes.bits_as(float32) * gains))
             for cell, own in zip(central, central_loudest, strict=True):
                 own.value = own.value.max(_magnitude(cell.load(channel, lanes, mask) * gains))
-            for point, value in enumerate(_transform(matrices(self.tile)[2], square)):
+            for point, value in enumerate(_transform(matrices(self.tile).image, square)):
                 transformed.store(point * args.transformed_step + channel, value)
         least_seen = reduce(Reg.min, (own.value.fold(Reg.max) for own in central_loudest))
-        return (largest.value > _MAX_MAGNITUDE).any() | (
-            loudest.value > least_seen.min(_MAX_MAGNITUDE) + _MAX_RATIO_BITS
-        ).any()
+        too_loud = least_seen.min(_MAX_MAGNITUDE) + _MAX_RATIO_BITS
+        return ((largest.value > _MAX_MAGNITUDE) | (loudest.value > too_loud)).any()
 
     def _central_cells(self, args: Arguments, tile: Reg) -> list[Reg]:
-        """The few cells of which every window of the tile holds one. At an edge they move into the image."""
+        """Every window of the tile covers one of these. Any that would be padding is moved into the image."""
         _, *place = unravel(tile, args.tiles)
         rows, columns = (
             [(length - 1 - (at * self.tile - before)).max(0).min(step) for step in _CENTRES[self.tile]]
@@ -165,14 +165,14 @@ class Winograd(ProductKernel):
             y, x, i, j = unravel(entry, [k.constant(extent) for extent in (size, size, 3, 3)])
             table[entry] = cells[(y + i) * (size + 2) + x + j]
         filters = Pointer(args.filters + panel * 9 * args.channels * micro.panel_pitch, float32)
-        windows = Rows(table, k.constant(size * size), args.channels, taps=9)
+        windows = LeftRows(table, k.constant(size * size), args.channels, taps=9)
         micro.multiply(k, windows, Matrix(filters), Matrix(results))
 
     def _transform_back(self, k: Emitter, args: Arguments, sums: Pointer, results: Pointer) -> None:
         micro = self.microkernel
         for column in k.range(0, micro.width, micro.lanes):
             square = [sums.load(point * args.sums_step + column, micro.lanes) for point in range(self.points)]
-            for cell, value in enumerate(_transform(matrices(self.tile)[0], square)):
+            for cell, value in enumerate(_transform(matrices(self.tile).results, square)):
                 results.store(cell * micro.width + column, value)
 
     def _store(
@@ -184,10 +184,8 @@ class Winograd(ProductKernel):
             start = (batch * height + y * size + i) * width + x * size
             stop, right = start + (width - x * size).min(size), (left + micro.width).min(epilogue.columns)
             for index, span, row in epilogue.block(start, stop, left, right):
-                row.store(
-                    span,
-                    results.load((i * size + index - start) * micro.width + span.index - left, span.lanes),
-                )
+                cell = results + (i * size + index - start) * micro.width
+                row.store(span, cell.load(span.index - left, span.lanes))
 
 
 def launch_winograd(

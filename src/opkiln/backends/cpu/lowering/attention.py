@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opkiln import ops
 from opkiln.backends.common.scheduling.dense import dense
-from opkiln.backends.cpu.microkernels.base import Request
+from opkiln.backends.cpu.microkernels.base import ProductSpec
 from opkiln.backends.cpu.microkernels.choice import choose_register_tile
 from opkiln.backends.cpu.microkernels.layout import pad_to_multiple
 from opkiln.backends.cpu.target import Target
@@ -34,7 +34,7 @@ def laid_out_attention(op: Attention, inputs: Sequence[Value], target: Target) -
     if unscaled is None or scale is None:
         unscaled, scale = q, 1.0
     values = pad_to_multiple(
-        values, -1, choose_register_tile(target, Request(q.dtype, q.dtype, columns)).width
+        values, -1, choose_register_tile(target, ProductSpec(q.dtype, q.dtype, columns)).width
     )
     matrices = (x if x.rank else ops.relabel(x, (1,) * q.rank) for x in operands)
     transposed = [dense(ops.move_axis(x, -1, -2)) for x in matrices]

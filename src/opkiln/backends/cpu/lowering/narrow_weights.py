@@ -6,7 +6,7 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.backends.cpu.lowering.packed import PackedMatMul, packed_matmul
-from opkiln.backends.cpu.microkernels.base import Request
+from opkiln.backends.cpu.microkernels.base import ProductSpec
 from opkiln.backends.cpu.microkernels.choice import MANY_COLUMNS, multiplies
 from opkiln.backends.cpu.microkernels.coded_weights import CodedWeights
 from opkiln.backends.cpu.target import Target
@@ -40,7 +40,7 @@ def _with_coded_weights(a: Value, b: Value, target: Target) -> Value | None:
     codes, scales, zeros = operands
     if not dtypes.is_integer(codes.dtype) or codes.dtype.itemsize > 1:
         return None
-    micro = CodedWeights.fitted(target, Request(dtypes.float32, codes.dtype, MANY_COLUMNS))
+    micro = CodedWeights.fitted(target, ProductSpec(dtypes.float32, codes.dtype, MANY_COLUMNS))
     block = _block_size([scales, zeros], [size for size in _BLOCKS if micro.takes_block(size)])
     if block is None:
         return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opkiln import ops
 from opkiln.backends.common.scheduling.dense import dense
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.choice import choose_microkernel
 from opkiln.backends.cpu.microkernels.layout import pad_axis
 from opkiln.backends.cpu.target import Target
@@ -44,7 +44,7 @@ class PackedConv(ops.Window):
 
 def packed_matmul(a: Value, b: Value, target: Target) -> Value:
     depth, columns = b.shape[-2:]
-    micro = choose_microkernel(target, Request(a.dtype, b.dtype, columns, stored_depth=depth))
+    micro = choose_microkernel(target, ProductSpec(a.dtype, b.dtype, columns, stored_depth=depth))
     return current().apply(PackedMatMul(micro, columns), micro.pad_depth(a, -1), micro.pack(b, b.rank - 2))
 
 
@@ -53,7 +53,7 @@ def packed_conv(op: ops.Conv, image: Value, filters: Value, target: Target, fill
     *taps, channels, columns = filters.shape
 
     def microkernel_for(run: Dim) -> Microkernel:
-        return choose_microkernel(target, Request(image.dtype, filters.dtype, columns // op.groups, run))
+        return choose_microkernel(target, ProductSpec(image.dtype, filters.dtype, columns // op.groups, run))
 
     # A *run* is what the microkernel reads from one address: a cell's channels, or a whole row of the window.
     merges_taps = _may_merge_taps(op, image, microkernel_for(channels * taps[-1]))

@@ -45,8 +45,8 @@ class ImplicitGemmSolver(CpuSolver):
 
     def solve(self, op: Windowed, image: Value, other: Value, target: Target) -> Value:
         varies = not other.is_constant and (dtypes.is_float(other.dtype) or other.dtype == dtypes.int8)
-        in_place = varies or has_float8(image, other) or _would_spread_infinities(op, image.dtype)
-        if isinstance(op, ops.ConvFilterGradient) or (has_fixed_phases(op) and in_place):
+        packs_tiles = varies or has_float8(image, other) or _would_spread_infinities(op, image.dtype)
+        if isinstance(op, ops.ConvFilterGradient) or (has_fixed_phases(op) and packs_tiles):
             return contract(op, image, other)
         return super().solve(op, image, other, target)
 
@@ -61,7 +61,7 @@ class MatmulSolver(ImplicitGemmSolver):
         return "the image is padded" if any(op.before) or max(numbers(op.after)) > 0 else None
 
     def convolve(self, op: ops.Conv, image: Value, filters: Value, target: Target) -> Value:
-        if any(amount != 0 for amount in op.before + op.after):  # padding that only the example lacks
+        if any(amount != 0 for amount in op.before + op.after):  # it may be negative, which crops
             return super().convolve(op, image, filters, target)
         return products.pointwise_conv(op, image, filters, target)
 
@@ -104,12 +104,13 @@ SOLVERS: Mapping[str, CpuSolver] = {x.name: x for x in (DIRECT, MATMUL, IMPLICIT
 
 
 def guess(conv: Convolution) -> CpuSolver:
-    # In place, each phase of a strided transpose is computed where it belongs; a copy would interleave them.
+    """Strided transposes have *phases*: the results a stride apart, which the same taps reach."""
+    would_spread = _would_spread_infinities(conv.op, conv.types[0])
+    is_packed = (conv.stored_filters or conv.types[0] == dtypes.int16) and not would_spread
+    # A contraction computes each phase where it belongs. Other solvers need a copy to interleave them.
     has_phases = isinstance(conv.op, ops.ConvTranspose) and max(conv.op.strides) > 1
-    is_packed = conv.stored_filters or conv.types[0] == dtypes.int16
-    if _would_spread_infinities(conv.op, conv.types[0]):
-        is_packed, has_phases = False, True
-    if not DEPTHWISE.obstacle(conv) and (is_packed or not has_phases):
+    prefers_contraction = would_spread or (has_phases and not is_packed)
+    if not DEPTHWISE.obstacle(conv) and not prefers_contraction:
         return DEPTHWISE
     if not (conv.needs_exact or WINOGRAD.obstacle(conv)) and _winograd_pays(conv):
         return WINOGRAD
@@ -127,10 +128,9 @@ def _would_spread_infinities(op: Windowed, dtype: DType) -> bool:
 
 
 def _winograd_pays(conv: Convolution) -> bool:
-    """Narrower types are left to `find`: exact products are much of their point."""
-    if set(conv.types) != {dtypes.float32} or not winograd.paying_tile(
-        conv.group_channels, conv.group_outputs, conv.places
-    ):
+    if set(conv.types) != {dtypes.float32}:  # the products of narrower types are exact, which users count on
+        return False
+    if not winograd.paying_tile(conv.group_channels, conv.group_outputs, conv.places):
         return False
     if max(numbers(conv.op.before + conv.op.after)) > 2:  # a window in the padding must give exactly 0
         return False

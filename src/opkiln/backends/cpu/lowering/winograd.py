@@ -3,13 +3,14 @@
 A tile of `m` x `m` results is `A (G f G' * B x B') A'`, which takes (m + 2)^2 multiplications for each pair
 of channels where the direct form takes 9 m^2: a quarter as many for m = 4. The price is filters that are
 four times as large, and a rounding error of about 1e-6 relative to the tile's largest value.
-`backends.exactness` says where that would show. A tile that holds an extreme value is computed directly.
+`common/exactness.py` says where that would show. A tile that holds an extreme value is computed directly.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from opkiln import ops
 from opkiln.backends.common.contraction import contract
 from opkiln.backends.common.scheduling.dense import dense
 from opkiln.backends.cpu.lowering.packed import filled
-from opkiln.backends.cpu.microkernels.base import Request
+from opkiln.backends.cpu.microkernels.base import ProductSpec
 from opkiln.backends.cpu.microkernels.choice import choose_register_tile
 from opkiln.backends.cpu.microkernels.layout import in_chunks
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
@@ -68,24 +69,33 @@ class TransformFilters(Op):
         return transformed
 
 
+class Transforms(NamedTuple):
+    """A, G and B in the formula above."""
+
+    results: np.ndarray
+    filters: np.ndarray
+    image: np.ndarray
+
+
 @cache
-def matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A, G and B, by Toom and Cook's construction."""
+def matrices(tile: int) -> Transforms:
+    """By Toom and Cook's construction."""
     points = np.array(_POINTS[tile], float)
     others = [np.delete(points, i) for i in range(len(points))]
     scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
     results = np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
     filters = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], np.eye(3)[-1]])
     image = np.array([*(np.append(np.poly(rest)[::-1], 0) for rest in others), np.poly(points)[::-1]])
-    return results, filters, image
+    return Transforms(results, filters, image)
 
 
 def _filter_transform(tile: int) -> np.ndarray:
-    return np.kron(*[matrices(tile)[1]] * 2)
+    """`G f G'` as one matrix, for a flattened `f`."""
+    return np.kron(matrices(tile).filters, matrices(tile).filters)
 
 
 def paying_tile(channels: int, outputs: int, places: Sequence[int]) -> int | None:
-    """None where the transforms cost more than they save. Any answer is right for every image."""
+    """The size of tile that saves most, or None if none does. Either size works for every image."""
     if min(channels, outputs) < _MIN_CHANNELS or channels * outputs * math.prod(places) < _MIN_PRODUCTS:
         return None
     for tile in (4, 2) if channels * outputs <= _MAX_FILTERS_FOR_LARGE_TILES else (2,):
@@ -98,7 +108,7 @@ def winograd_conv(op: ops.Conv, image: Value, filters: Value, target: Target) ->
     image, filters, (channels, outputs) = ops.widen(image), ops.widen(filters), filters.shape[-2:]
     places = [dims.typical(length) for length in op.places(image.shape[1:-1])]
     tile = paying_tile(dims.typical(channels), dims.typical(outputs), places) or 2
-    micro = choose_register_tile(target, Request(filters.dtype, filters.dtype, outputs))
+    micro = choose_register_tile(target, ProductSpec(filters.dtype, filters.dtype, outputs))
     by_panel = dense(ops.move_axis(in_chunks(filters, -1, micro.width), -2, 0))
     if filters.is_constant:
         panels = current().apply(TransformFilters(tile), by_panel)

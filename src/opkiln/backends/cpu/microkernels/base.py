@@ -43,7 +43,7 @@ _STRIP_ROWS = 24
 """About so many rows of sums stay in the L1 cache beside the operands."""
 
 
-class Request(NamedTuple):
+class ProductSpec(NamedTuple):
     """The product that a microkernel is wanted for."""
 
     left_type: DType
@@ -55,7 +55,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class LeftRows:
     """Some rows of the left-hand matrix."""
 
     table: Pointer
@@ -157,18 +157,18 @@ class Microkernel:
     def tear_down(self, k: Emitter) -> None:
         """What it does afterwards, even if the kernel ends with a fault."""
 
-    def pack_rows(self, k: Emitter, rows: Rows) -> None:
+    def pack_rows(self, k: Emitter, rows: LeftRows) -> None:
         """Called whenever the rows have changed, before any part of them is multiplied."""
 
     def multiply(
-        self, k: Emitter, rows: Rows, panel: Matrix, sums: Matrix, prefetch: Prefetch | None = None
+        self, k: Emitter, rows: LeftRows, panel: Matrix, sums: Matrix, prefetch: Prefetch | None = None
     ) -> None:
         """The sums have room for a whole number of tiles."""
         raise NotImplementedError
 
     def strips(
-        self, k: Emitter, rows: Rows, panel: Matrix, sums: Matrix, prefetch: Prefetch
-    ) -> Iterator[Rows]:
+        self, k: Emitter, rows: LeftRows, panel: Matrix, sums: Matrix, prefetch: Prefetch
+    ) -> Iterator[LeftRows]:
         """Multiplies any number of rows by a packed panel, and yields each strip once it is in `sums`."""
         for first in k.range(0, rows.count, self.strip):
             strip = rows.part(first, (rows.count - first).min(self.strip))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from opkiln.backends.cpu.codegen.values import BFLOAT, Reg
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.backends.cpu.target import Target
 from opkiln.graph.dtypes import bfloat16, uint16, uint32
@@ -25,6 +25,6 @@ class Bfloat16Pairs(RegisterTile):
         return total.instruction(f"x86.avx512bf16.dpbf16ps.{total.bits}", total, a, b)
 
 
-def offer(target: Target, request: Request) -> Microkernel | None:
-    applies = "avx512bf16" in target.features and request.left_type == request.right_type == bfloat16
-    return Bfloat16Pairs.fitted(target, request) if applies else None
+def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
+    applies = "avx512bf16" in target.features and spec.left_type == spec.right_type == bfloat16
+    return Bfloat16Pairs.fitted(target, spec) if applies else None

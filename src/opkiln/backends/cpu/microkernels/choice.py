@@ -11,7 +11,7 @@ from opkiln.backends.cpu.microkernels import (
     single_column,
     vnni,
 )
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import DType
@@ -19,7 +19,7 @@ from opkiln.graph import DType
 MANY_COLUMNS = 1 << 10
 """For asking for the widest tile."""
 
-OFFERS: list[Callable[[Target, Request], Microkernel | None]] = [
+OFFERS: list[Callable[[Target, ProductSpec], Microkernel | None]] = [
     vnni.offer,
     sdot.offer,
     bfloat16_pairs.offer,
@@ -28,22 +28,22 @@ OFFERS: list[Callable[[Target, Request], Microkernel | None]] = [
     single_column.offer,
     fma.offer,
 ]
-"""Best first. Each gives a microkernel if it has one for the target and the request."""
+"""Best first. Each gives a microkernel if it has one for the target and the spec."""
 
 
 def multiplies(target: Target, left_type: DType, right_type: DType) -> bool:
     """Whether a microkernel takes these types. Every target has one for int16, and for 32 and 64 bits."""
-    return any(_offered(target, Request(left_type, right_type, MANY_COLUMNS)))
+    return any(_offered(target, ProductSpec(left_type, right_type, MANY_COLUMNS)))
 
 
-def choose_microkernel(target: Target, request: Request) -> Microkernel:
-    return next(_offered(target, request))
+def choose_microkernel(target: Target, spec: ProductSpec) -> Microkernel:
+    return next(_offered(target, spec))
 
 
-def choose_register_tile(target: Target, request: Request) -> RegisterTile:
+def choose_register_tile(target: Target, spec: ProductSpec) -> RegisterTile:
     """For a kernel that multiplies its operands where they lie, with neither padding nor packing."""
-    return next(micro for micro in _offered(target, request) if isinstance(micro, RegisterTile))
+    return next(micro for micro in _offered(target, spec) if isinstance(micro, RegisterTile))
 
 
-def _offered(target: Target, request: Request) -> Iterator[Microkernel]:
-    return (micro for offer in OFFERS if (micro := offer(target, request)))
+def _offered(target: Target, spec: ProductSpec) -> Iterator[Microkernel]:
+    return (micro for offer in OFFERS if (micro := offer(target, spec)))

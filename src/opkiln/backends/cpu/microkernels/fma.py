@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opkiln.backends.cpu.codegen.values import Reg
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.backends.cpu.target import Target
 
@@ -14,6 +14,6 @@ class Fma(RegisterTile):
         return left.fma(right, total)
 
 
-def offer(target: Target, request: Request) -> Microkernel | None:
-    applies = request.left_type == request.right_type and request.left_type.itemsize >= 4
-    return Fma.fitted(target, request) if applies else None
+def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
+    applies = spec.left_type == spec.right_type and spec.left_type.itemsize >= 4
+    return Fma.fitted(target, spec) if applies else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from opkiln.backends.common.arithmetic import convert
 from opkiln.backends.cpu.codegen.emitter import Emitter
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.widening import Widening
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import DType
@@ -25,10 +25,8 @@ class HalfWeights(Widening):
         return [convert.widen(row.load(v * self.lanes, self.lanes), k.target) for v in range(self.vectors)]
 
 
-def offer(target: Target, request: Request) -> Microkernel | None:
-    widens_quickly = request.right_type == bfloat16 or (
-        request.right_type == float16 and target.converts_float16
-    )
-    if request.left_type != float32 or not widens_quickly:
+def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
+    widens_quickly = spec.right_type == bfloat16 or (spec.right_type == float16 and target.converts_float16)
+    if spec.left_type != float32 or not widens_quickly:
         return None
-    return replace(HalfWeights.fitted(target, request), right_type=request.right_type)
+    return replace(HalfWeights.fitted(target, spec), right_type=spec.right_type)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opkiln.backends.cpu.codegen.values import Reg
 from opkiln.backends.cpu.microkernels import vnni
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.backends.cpu.target import Target
 from opkiln.graph.dtypes import int16, int32, uint16
@@ -31,9 +31,9 @@ class Pmaddwd(Int16Pairs):
         return total + total.instruction(_PMADDWD[total.bits], left.bits_as(int16), right.bits_as(int16))
 
 
-def offer(target: Target, request: Request) -> Microkernel | None:
-    if not request.left_type == request.right_type == int16:
+def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
+    if not spec.left_type == spec.right_type == int16:
         return None
     # With VNNI, LLVM fuses the product and the addition, which saves a register.
     temporaries = 1 if vnni.is_available(target) else 2
-    return (Pmaddwd if target.is_x86 else Int16Pairs).fitted(target, request, temporaries)
+    return (Pmaddwd if target.is_x86 else Int16Pairs).fitted(target, spec, temporaries)

@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, Variable
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.microkernels.base import Matrix, Microkernel, Prefetch, Request, Rows
+from opkiln.backends.cpu.microkernels.base import LeftRows, Matrix, Microkernel, Prefetch, ProductSpec
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import dtypes
 
@@ -56,9 +56,9 @@ class RegisterTile(Microkernel, Routine):
         raise NotImplementedError
 
     @classmethod
-    def fitted(cls, target: Target, request: Request, temporaries: int = 1) -> Self:
+    def fitted(cls, target: Target, spec: ProductSpec, temporaries: int = 1) -> Self:
         """The widest tile that the registers hold, unless a narrower one wastes fewer of the columns."""
-        lanes, columns, vectors = target.lanes(request.left_type), request.columns, target.registers // 8
+        lanes, columns, vectors = target.lanes(spec.left_type), spec.columns, target.registers // 8
         if isinstance(columns, int):
 
             def cost(vectors: int) -> float:
@@ -68,7 +68,7 @@ class RegisterTile(Microkernel, Routine):
             vectors = min(range(vectors, 0, -1), key=cost)
         room = target.registers - vectors - temporaries
         height = next(height for height in _HEIGHTS if height * vectors <= room)
-        return cls(request.left_type, vectors * lanes, height, request.accumulates, lanes)
+        return cls(spec.left_type, vectors * lanes, height, spec.accumulates, lanes)
 
     @property
     def vectors(self) -> int:
@@ -78,7 +78,7 @@ class RegisterTile(Microkernel, Routine):
         return (self,)
 
     def multiply(
-        self, k: Emitter, rows: Rows, panel: Matrix, sums: Matrix, prefetch: Prefetch | None = None
+        self, k: Emitter, rows: LeftRows, panel: Matrix, sums: Matrix, prefetch: Prefetch | None = None
     ) -> None:
         reached = k.call(
             self,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opkiln.backends.cpu.codegen.values import Reg
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.backends.cpu.target import Target
 from opkiln.graph.dtypes import int8
@@ -17,6 +17,6 @@ class Sdot(RegisterTile):
         )
 
 
-def offer(target: Target, request: Request) -> Microkernel | None:
-    applies = "dotprod" in target.features and request.left_type == request.right_type == int8
-    return Sdot.fitted(target, request) if applies else None
+def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
+    applies = "dotprod" in target.features and spec.left_type == spec.right_type == int8
+    return Sdot.fitted(target, spec) if applies else None

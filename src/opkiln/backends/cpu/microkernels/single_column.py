@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opkiln.backends.cpu.codegen.emitter import Emitter, Variable
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.register_tile import Parameters, RegisterTile
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import dims, dtypes
@@ -28,9 +28,9 @@ class SingleColumn(RegisterTile):
             )
 
 
-def offer(target: Target, request: Request) -> Microkernel | None:
-    dtype, columns, depth = request.left_type, request.columns, request.stored_depth
-    if depth is None or dtype != request.right_type or dtype not in (dtypes.float32, dtypes.float64):
+def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
+    dtype, columns, depth = spec.left_type, spec.columns, spec.stored_depth
+    if depth is None or dtype != spec.right_type or dtype not in (dtypes.float32, dtypes.float64):
         return None
     lanes = target.lanes(dtype)
     pays = dims.at_most(4 * columns, lanes) and dims.at_most(lanes * columns, depth)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opkiln.backends.cpu.codegen.values import Reg
-from opkiln.backends.cpu.microkernels.base import Microkernel, Request
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.backends.cpu.target import Target
 from opkiln.graph.dtypes import int8, uint8
@@ -20,6 +20,6 @@ def is_available(target: Target) -> bool:
     return ("avx512vnni" if target.vector_bytes == 64 else "avxvnni") in target.features
 
 
-def offer(target: Target, request: Request) -> Microkernel | None:
-    applies = is_available(target) and (request.left_type, request.right_type) == (uint8, int8)
-    return Vnni.fitted(target, request) if applies else None
+def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
+    applies = is_available(target) and (spec.left_type, spec.right_type) == (uint8, int8)
+    return Vnni.fitted(target, spec) if applies else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, Variable
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.microkernels.base import Matrix, Prefetch, Rows
+from opkiln.backends.cpu.microkernels.base import LeftRows, Matrix, Prefetch
 from opkiln.backends.cpu.microkernels.fma import Fma
 from opkiln.backends.cpu.microkernels.register_tile import Parameters
 from opkiln.graph import Dim
@@ -31,8 +31,8 @@ class Widening(Fma):
         return self, replace(self, saves_panel=True), self._wide
 
     def strips(
-        self, k: Emitter, rows: Rows, panel: Matrix, sums: Matrix, prefetch: Prefetch
-    ) -> Iterator[Rows]:
+        self, k: Emitter, rows: LeftRows, panel: Matrix, sums: Matrix, prefetch: Prefetch
+    ) -> Iterator[LeftRows]:
         for first in k.range(0, rows.count, self.strip):
             strip = rows.part(first, (rows.count - first).min(self.strip))
             for has_many_rows in k.either(rows.count > self.strip):
@@ -43,7 +43,7 @@ class Widening(Fma):
             yield strip
 
     def _multiply_by_saved(
-        self, k: Emitter, strip: Rows, panel: Matrix, sums: Matrix, prefetch: Prefetch, is_first: Reg
+        self, k: Emitter, strip: LeftRows, panel: Matrix, sums: Matrix, prefetch: Prefetch, is_first: Reg
     ) -> None:
         assert strip.scratch is not None
         with k.when(is_first):
