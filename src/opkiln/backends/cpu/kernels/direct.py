@@ -9,7 +9,8 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from opkiln.backends.common.arithmetic import convert
-from opkiln.backends.common.contraction import Contraction, Nest, NestLoop, Role, distance, extents
+from opkiln.backends.common.contraction import Contraction
+from opkiln.backends.common.nests import Nest, NestLoop, Role, distance, extents
 from opkiln.backends.cpu.codegen.emitter import Emitter, unravel
 from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span

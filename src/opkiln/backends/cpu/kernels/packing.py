@@ -15,7 +15,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from opkiln.backends.common.arithmetic import convert
-from opkiln.backends.common.contraction import Edge, NestLoop, extents, merged, run_length
+from opkiln.backends.common.nests import Edge, NestLoop, extents, merged, run_length
 from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, unravel
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, transpose
@@ -89,7 +89,7 @@ def describe(
         return tuple(loop.slide.axis if loop.slide else None for loop in group)
 
     def sizes(group: list[NestLoop]) -> LoopSizes:
-        strides = [loop.left if which == "left" else loop.right for loop in group]
+        strides = [loop.stride(which) for loop in group]
         return LoopSizes(extents(group), strides, [loop.slide.step for loop in group if loop.slide])
 
     along_side, along_depth = (min(run_length(group, which), _SLACK) for group in (side, depth))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from opkiln import ops
 from opkiln.backends.common import costs
 from opkiln.backends.common.arithmetic import convert
-from opkiln.backends.common.contraction import Contraction, nests
+from opkiln.backends.common.contraction import Contraction
+from opkiln.backends.common.nests import nests
 from opkiln.backends.common.scheduling.buffers import Buffer, Strided, coalesce
 from opkiln.backends.common.scheduling.stores import FormulaStore, Tensors
 from opkiln.backends.cpu.kernels import (

@@ -6,19 +6,11 @@ product the result is dense along: channels for a channels-last image, places fo
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from opkiln.backends.common.contraction import (
-    Contraction,
-    Nest,
-    NestLoop,
-    Role,
-    distance,
-    extents,
-    summed_loops,
-)
+from opkiln.backends.common.contraction import Contraction
+from opkiln.backends.common.nests import Nest, NestLoop, Role, distance, extents, summed_loops
 from opkiln.backends.common.scheduling.buffers import coalesce
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments
@@ -49,11 +41,10 @@ class _NestOperand(NamedTuple):
 
     name: str
     role: Role
-    stride: Callable[[NestLoop], Dim]
 
 
-_LEFT = _NestOperand("left", Role.LEFT, lambda loop: loop.left)
-_RIGHT = _NestOperand("right", Role.RIGHT, lambda loop: loop.right)
+_LEFT = _NestOperand("left", Role.LEFT)
+_RIGHT = _NestOperand("right", Role.RIGHT)
 
 
 @dataclass(frozen=True)
@@ -145,7 +136,7 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
     # The operand whose own loops make the result's densest axis becomes the columns.
     down, across = sorted([_LEFT, _RIGHT], key=nearest_in_result, reverse=True)
     batch, depth = nest.of(Role.BOTH), summed_loops(nest)
-    rows = sorted(nest.of(down.role), key=lambda loop: distance(down.stride(loop)), reverse=True)
+    rows = sorted(nest.of(down.role), key=lambda loop: distance(loop.stride(down.name)), reverse=True)
     columns = sorted(nest.of(across.role), key=distance_in_result, reverse=True)
     matrices, all_rows, all_columns, all_depth = (
         dims.product(extents(x)) for x in (batch, rows, columns, depth)

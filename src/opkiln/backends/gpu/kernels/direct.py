@@ -6,15 +6,8 @@ from functools import partial
 
 from opkiln import ops
 from opkiln.backends.common.arithmetic import convert
-from opkiln.backends.common.contraction import (
-    Contraction,
-    Nest,
-    NestLoop,
-    Role,
-    distance,
-    extents,
-    summed_loops,
-)
+from opkiln.backends.common.contraction import Contraction
+from opkiln.backends.common.nests import Nest, NestLoop, Role, distance, extents, summed_loops
 from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.reductions import launch_reduction

@@ -1,6 +1,6 @@
 """Kernels that are nothing but a formula: fused arithmetic, gathers, and copies between layouts."""
 
-from opkiln.backends.common.contraction import distance
+from opkiln.backends.common.nests import distance
 from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.common.scheduling.steps import WriteDims
 from opkiln.backends.common.scheduling.stores import FormulaStore

@@ -10,7 +10,8 @@ A program computes one tile of `tile_m` rows and `tile_n` columns, and takes `ti
 from functools import partial
 
 from opkiln import ops
-from opkiln.backends.common.contraction import Contraction, Nest, Role, distance, extents, summed_loops
+from opkiln.backends.common.contraction import Contraction
+from opkiln.backends.common.nests import Nest, Role, distance, extents, summed_loops
 from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
 from opkiln.backends.gpu.kernels.direct import launch_direct, load_left, load_right

@@ -12,9 +12,7 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.backends.common.arithmetic import convert, functions
-from opkiln.backends.common.contraction import (
-    distance,
-)
+from opkiln.backends.common.nests import distance
 from opkiln.backends.common.scheduling.buffers import Buffer, Strided
 from opkiln.backends.common.scheduling.stores import FormulaStore
 from opkiln.backends.gpu.chip import Chip
