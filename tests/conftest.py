@@ -44,7 +44,9 @@ def bounds_checked(monkeypatch):
     monkeypatch.setattr(memory, "store", checked(memory.store, 2))
 
 
-_WIDTHS = [name for name in runnable_targets() if name not in ("avx512-bf16", "avx512", "avx2-vnni", "sse2")]
+_WIDTHS = [name for name in runnable_targets() if name not in ("avx512-bf16", "avx2-vnni", "sse2")]
+if "avx512-vnni" in _WIDTHS:
+    _WIDTHS.remove("avx512")
 
 
 @pytest.fixture(params=_WIDTHS[: None if COMPILED == "cpu" else 1] or ["sse2"])

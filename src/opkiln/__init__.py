@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from opkiln import source_digest  # noqa: F401 (it must see the source as it is now)
 from opkiln.errors import GradientError, InputError, ModelError, OpkilnError, ResourceError, UnsupportedError
-from opkiln.system import interrupts
+from opkiln.system.imports import importing
 
 if TYPE_CHECKING:
     from opkiln.backends.common.profile import StepProfile
@@ -96,16 +96,13 @@ _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name 
 
 def __getattr__(name: str) -> Any:
     """Everything loads on first use, so that running a saved plan does not import the compiler."""
-    with interrupts.deferred():
-        if name in _MODULES:
+    if name in _MODULES:
+        with importing():
             globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-            return globals()[name]
-        if (
-            name.isidentifier()
-            and not name.startswith("_")
-            and importlib.util.find_spec(f"{__name__}.{name}")
-        ):
-            return importlib.import_module(f"{__name__}.{name}")
+        return globals()[name]
+    module = f"{__name__}.{name}"
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(module):
+        return importlib.import_module(module)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -2,7 +2,7 @@ from opkiln.frontends.onnx import registry
 
 
 def test_the_table_follows_the_registry(cli, monkeypatch):
-    monkeypatch.setitem(registry.OPERATORS, ("acme", "Frobnicate"), [registry.Operator(abs, since=3)])
+    monkeypatch.setitem(registry.OPERATORS, ("acme", "Frobnicate"), [registry.OnnxOperator(abs, since=3)])
     monkeypatch.delitem(registry.OPERATORS, ("", "Abs"))
     text = cli.succeeds("ops").out
     assert "acme: 1 supported\nFrobnicate 3+" in text

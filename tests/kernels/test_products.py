@@ -96,11 +96,11 @@ def test_products_compile_to_vector_fma_for_other_processors(kernel, name):
         if isinstance(step, Launch)
     )
     assert launch.kernel.name == kernel
-    microkernel = launch.kernel.microkernel
-    assert (
-        len(re.findall(FMA[name], assembly(microkernel, TARGETS[name])))
-        >= microkernel.height * microkernel.vectors
+    micro, lanes = launch.kernel.microkernel, TARGETS[name].lanes(np.dtype(np.float32))
+    instructions = "".join(
+        assembly(routine, TARGETS[name]) for routine in micro.routines() or [launch.routine]
     )
+    assert len(re.findall(FMA[name], instructions)) >= micro.height * micro.width // lanes
     assert re.search(FMA[name], assembly(launch.routine, TARGETS[name]))  # the fused GELU
 
 

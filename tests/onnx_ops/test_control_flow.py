@@ -139,3 +139,15 @@ def test_optionals(session):
     for _ in range(2):
         assert model.run(None, {"x": None}) == model.run(None, {}) == [None]
         assert_same(model.run(None, {"x": X})[0], -X)
+
+
+def test_a_loop_reads_a_listed_sequence_from_outside_natively():
+    model = onnx_session("""g (float[2] x, int64 n) => (float[2] y) {
+        z = Neg(x)  items = SequenceConstruct(x, z)
+        y = Loop(n, , x) <body = b (int64 i, bool go, float[2] p) => (bool on, float[2] q) {
+            on = Identity(go)  last = Constant<value_int = 1>()
+            item = SequenceAt(items, last)  q = Add(p, item) }>
+    }""")
+    feeds = {"x": np.float32([1, 2]), "n": np.array(3)}
+    assert model.run(None, feeds)[0].tolist() == [-2, -4]
+    assert "host:" not in model.explain(feeds)

@@ -58,7 +58,7 @@ def test_the_originals_run(index):
 
 @pytest.mark.parametrize("bug", [lambda x: x.no_such_field, lambda x: len(x)])
 def test_a_bug_in_an_operator_is_seen(monkeypatch, bug):
-    monkeypatch.setitem(registry.OPERATORS, ("", "Relu"), [registry.Operator(bug, since=1)])
+    monkeypatch.setitem(registry.OPERATORS, ("", "Relu"), [registry.OnnxOperator(bug, since=1)])
     with pytest.raises((AttributeError, TypeError)):
         gives_a_result(original(0), "reference")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from opkiln.errors import InputError, ModelError
 from opkiln.frontends.model import Model, ModelSummary
-from opkiln.system import interrupts
+from opkiln.system.imports import importing
 
 if TYPE_CHECKING:
     from opkiln.frontends.onnx.model import OnnxModel
@@ -60,14 +60,14 @@ def _is_tflite(start: bytes) -> bool:
 
 
 def _onnx() -> "type[OnnxModel]":
-    with interrupts.deferred():
+    with importing():
         from opkiln.frontends.onnx.model import OnnxModel
 
     return OnnxModel
 
 
 def _tflite() -> "type[TfliteModel]":
-    with interrupts.deferred():
+    with importing():
         from opkiln.frontends.tflite.model import TfliteModel
 
     return TfliteModel

@@ -69,6 +69,8 @@ class Builder:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.examples: dict[Value, Any] = parent.examples if parent else {}
+        self.notes: dict[Value, Any] = parent.notes if parent else {}
+        """What a front end knows about opaque values, such as the tensors in a sequence."""
         self._shared: dict[tuple[Op, tuple[Value, ...]], Node] = {}
         self._named: dict[tuple[str, int], Expr] = {}
         self._symbol_count = 0

@@ -5,6 +5,7 @@ result's or the number 1. The functions here broadcast as NumPy does and take Py
 as operands, but never promote: tensor operands must agree in type.
 """
 
+import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from opkiln.ops.views import align, broadcast_shapes
 
 Operand = Value | Expr | float | np.ndarray | np.generic
 
+_LONG_AXIS = 1 << 31
 HALVES = dtypes.float16, dtypes.bfloat16
 
 
@@ -222,6 +224,11 @@ def elementwise(function: str, *operands: Operand) -> Value:
 def _overflows(dim: Dim, dtype: DType) -> bool:
     """Whether it is beyond the type's range. Dims never wrap around, so a tensor must then compute it."""
     low, high = map(int, dtypes.finite_range(dtype))
+    # The usual sums and products, such as `batch * length`, need no guard: two axes are never both this long.
+    sizes = {factors: builtins.abs(coefficient) for factors, coefficient in dims.terms(dim).items()}
+    reach = sum(size * _LONG_AXIS ** len(factors) for factors, size in sizes.items())
+    if dtype == dtypes.int64 and reach <= high and max(sizes.values()) < _LONG_AXIS:
+        return False
     guards = current().guards
     return not (guards.at_most(low, dim) and guards.at_most(dim, high))
 

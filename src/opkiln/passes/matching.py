@@ -14,7 +14,7 @@ def with_number(value: Value | None, function: str) -> tuple[Value, float] | tup
     operands = operands_of(value, function)
     if value is None or not operands:
         return None, None
-    orders = [operands, operands[::-1]] if function in ("add", "mul") else [operands]
+    orders = [operands, operands[::-1]] if function in ("add", "mul", "max", "min") else [operands]
     for x, other in orders:
         number = ops.known_scalar(other)
         if number is not None and x.shape == value.shape:

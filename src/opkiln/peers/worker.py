@@ -8,21 +8,30 @@ To keep several busy, `send` to each, and `receive` from those that `wait_for_an
 """
 
 import multiprocessing
+import multiprocessing.spawn
 import signal
+import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from opkiln.errors import ResourceError
 
 DEFAULT_TIMEOUT = 120.0
 STARTUP_TIMEOUT = 300.0
+
+_BOOTSTRAP = """
+import sys
+from multiprocessing.connection import Connection
+connection = Connection(int(sys.argv[1]))
+sys.path[:] = connection.recv()
+from opkiln.peers.worker import serve
+serve(connection)
+"""
 
 RequestT = TypeVar("RequestT")
 AnswerT = TypeVar("AnswerT")
@@ -56,7 +65,7 @@ class WorkerProcess(Generic[RequestT, AnswerT]):
         self.timeout = timeout
         self._handler = handler
         self._imports_main = imports_main
-        self._process: BaseProcess | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection
         self._is_starting = False
         self._request: RequestT
@@ -70,7 +79,7 @@ class WorkerProcess(Generic[RequestT, AnswerT]):
 
     def send(self, request: RequestT) -> None:
         self._request = request
-        if self._process is not None and self._process.is_alive():
+        if self._process is not None and self._process.poll() is None:
             self._pass_request_on()
         else:
             self.close()
@@ -86,9 +95,10 @@ class WorkerProcess(Generic[RequestT, AnswerT]):
             return self._connection.recv()
         except (EOFError, ConnectionError):
             process = self._process
-            process.join(self._seconds_left())
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(self._seconds_left())
             self.close()
-            raise WorkerCrashed(process.exitcode or 0) from None
+            raise WorkerCrashed(process.returncode) from None
 
     def seconds_spent(self) -> float:
         """On the latest request."""
@@ -97,19 +107,21 @@ class WorkerProcess(Generic[RequestT, AnswerT]):
     def close(self) -> None:
         if self._process is not None:
             self._process.kill()
-            self._process.join()
+            self._process.wait()
             self._connection.close()
             self._process = None
 
     def _start(self) -> None:
-        # Not fork: the parent has threads, and a fresh process inherits no runtime's state.
-        context = multiprocessing.get_context("spawn")
-        self._connection, other_end = context.Pipe()
-        process = context.Process(target=_serve, args=(other_end, self._handler))
-        with nullcontext() if self._imports_main else _main_script_hidden():
-            process.start()
-        self._process = process
-        other_end.close()
+        # Not fork: the parent has threads, and a fresh process inherits no runtime's state. Not
+        # `multiprocessing.Process`: that imports from the current folder, and cannot start inside a pool.
+        main_script = _main_script() if self._imports_main else {}
+        self._connection, other_end = multiprocessing.Pipe()
+        with other_end:
+            command = [sys.executable, "-P", "-c", _BOOTSTRAP, str(other_end.fileno())]
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[other_end.fileno()])
+        with suppress(ConnectionError):  # `_is_done` reports it
+            for message in (sys.path, main_script, self._handler):
+                self._connection.send(message)
         self._is_starting = True
         self._began = time.monotonic()
 
@@ -147,20 +159,23 @@ def wait_for_any(workers: Sequence[WorkerProcess]) -> list[WorkerProcess]:
             return done
 
 
-@contextmanager
-def _main_script_hidden() -> Iterator[None]:
-    """`multiprocessing` makes a new process import the script that `__main__` names, and has no switch."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
+def _main_script() -> dict[str, Any]:
+    """How another process can import it. This raises in a script that lacks `if __name__ == "__main__"`."""
+    data = multiprocessing.spawn.get_preparation_data("worker")
+    return {
+        key: data[key] for key in ("sys_argv", "init_main_from_name", "init_main_from_path") if key in data
+    }
 
 
-def _serve(connection: Connection, handler: Callable[[Any], Any]) -> None:
+def serve(connection: Connection) -> None:
+    """The life of a worker process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends its workers
     warnings.simplefilter("ignore")
+    process: Any = multiprocessing.current_process()
+    process._inheriting = True  # how `multiprocessing` knows that a script is being imported, and not run
+    multiprocessing.spawn.prepare(connection.recv())
+    process._inheriting = False
+    handler = connection.recv()
     with suppress(EOFError, ConnectionError):  # the parent has gone
         connection.send("ready")
         while True:

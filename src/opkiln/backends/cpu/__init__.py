@@ -1,4 +1,4 @@
-"""The CPU back end: graphs become machine code through LLVM. Each part imports only those below it.
+"""The CPU back end: graphs become machine code through LLVM. A part imports only those listed after it.
 
 backend        runs the parts in order
 assembly       writes the scheduled launches as bytecode

@@ -15,11 +15,15 @@ __all__ = [
     "Gap",
     "Limits",
     "Network",
+    "Runtime",
     "Side",
     "compare",
     "read_network",
     "write_repro",
 ]
+
+Runtime = Side
+"""Its older name."""
 
 
 def read_network(path: Path) -> Network:

@@ -71,14 +71,7 @@ class Table:
         if any(map(_TOTAL.fullmatch, cells)) or any(map(_STATISTIC.fullmatch, self._size_cells(cells))):
             return True
         sums = [sum(column) for column in zip(*self._sizes_above, strict=False)]
-        # The third row of a sweep by 1, 2 and 3 is the sum of those above too, but it has no label.
-        has_label = any(cell and not cell.isdigit() for cell in cells)
-        least_rows = 2 if has_label else 3
-        return (
-            len(self._sizes_above) >= least_rows
-            and len(sums) >= _LEAST_HEADINGS
-            and self._sizes(cells) == sums
-        )
+        return len(self._sizes_above) > 1 and len(sums) >= _LEAST_HEADINGS and self._sizes(cells) == sums
 
     def row(self, line: str) -> Settings | None:
         """None for an empty row."""

@@ -39,7 +39,7 @@ def add_stages(steps: list[Step]) -> list[Step]:
     stage, slabs, new_symbols = Stage(), list[_Slab](), set[Symbol]()
     staged: list[Step] = [steps[0], stage]
     for index, step in enumerate(steps[1:], 1):
-        # A stage cannot start inside a region, so one starts ahead of it if anything inside has the need.
+        # A stage cannot start inside a region, so one starts ahead of it if anything inside needs a new size.
         upcoming = (buffer for i in range(index, ends.get(index, index) + 1) for buffer in born.get(i, ()))
         if new_symbols and any(_depends_on(buffer, new_symbols) for buffer in upcoming):
             stage, slabs, new_symbols = Stage(), [], set()

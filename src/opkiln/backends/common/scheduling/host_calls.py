@@ -22,7 +22,7 @@ class HostCall(Work):
     inputs: list[Strided]
     outputs: list[Buffer]
     found: tuple[Symbol, ...]
-    """The symbols for the sizes that the step finds."""
+    """The symbols for those sizes of its results that are known only once it has run."""
     on_host = True
 
     @property

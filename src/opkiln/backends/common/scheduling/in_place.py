@@ -1,6 +1,6 @@
 """Lets a result take over the memory of the argument that it replaces.
 
-The graph says which argument a result succeeds (`ops.state.replacing`), and each kernel says which operands
+The graph says which argument a result replaces (`ops.state.replacing`), and each kernel says which operands
 it may overwrite. This module checks that nothing else still needs the argument.
 """
 
@@ -9,7 +9,7 @@ from opkiln.backends.common.scheduling.host_calls import HostCall
 from opkiln.backends.common.scheduling.steps import Check, KernelStep, RegionEnd, Step
 
 
-def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buffer]]) -> list[Step]:
+def overwrite_where_safe(steps: list[Step], replacements: list[tuple[Buffer, Buffer]]) -> list[Step]:
     """For each (argument, result). Returns the steps, less the copies that now have nothing to do."""
     first_use: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
@@ -22,7 +22,7 @@ def overwrite_where_safe(steps: list[Step], successions: list[tuple[Buffer, Buff
             last_exit = index
 
     idle_copies: set[Step] = set()
-    for old, new in successions:
+    for old, new in replacements:
         index = first_use.get(new, -1)
         if index <= last_exit or new.storage is not Storage.RESULT:
             continue

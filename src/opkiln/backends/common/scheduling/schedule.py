@@ -47,7 +47,7 @@ class Kernels(Protocol):
         """Whether the node has a kernel of its own, into whose store a formula can be fused."""
 
     def takes_any_layout(self, anchor: Node | None) -> bool:
-        """Whether its kernel is as fast whichever axis of the result is dense."""
+        """Whether its kernel is equally fast for any layout of the result."""
 
     def launch(self, anchor: Node | None, store: FormulaStore, tensors: Tensors, /) -> Sequence[KernelStep]:
         """Each is labelled with its kernel's name."""
@@ -70,12 +70,12 @@ def schedule(graph: Graph, kernels: Kernels, fold: Callable[[Value], Any]) -> Sc
     scheduler.placed.update((x, buffer.whole) for x, buffer in zip(graph.inputs, inputs, strict=True))
     scheduler.add_graph(graph)
     outputs = [scheduler.result(x) for x in graph.outputs]
-    successions = [
+    replacements = [
         (inputs[graph.inputs.index(x.inputs[0])], buffer)
         for x, buffer in zip(graph.outputs, outputs, strict=True)
         if isinstance(x.op, Replace) and x.inputs[0] in graph.inputs
     ]
-    return Schedule(inputs, overwrite_where_safe(scheduler.steps, successions), outputs)
+    return Schedule(inputs, overwrite_where_safe(scheduler.steps, replacements), outputs)
 
 
 class _Scheduler:
@@ -84,7 +84,7 @@ class _Scheduler:
         self.steps: list[Step] = []
         self.placed: dict[Value, Strided] = {}
         self._readers: dict[Value, list[Node | None]] = defaultdict(list)
-        self._epochs: dict[Node, object] = {}
+        self._symbol_scopes: dict[Node, object] = {}
         """Nodes with the same entry see the same symbols, and lie in the same graph."""
         self._reserved: dict[Value, Strided] = {}
         self._pieces: dict[Node, dict[Value, Strided]] = {}
@@ -119,10 +119,10 @@ class _Scheduler:
         return buffer
 
     def add_graph(self, graph: Graph) -> None:
-        guards, epoch = place_guards(graph), object()
+        guards, scope = place_guards(graph), object()
         for node in graph.nodes:
-            self._epochs[node] = epoch
-            epoch = object() if node.op.binds else epoch
+            self._symbol_scopes[node] = scope
+            scope = object() if node.op.binds else scope
             for x in node.inputs:
                 self._readers[x].append(node)
         for x in graph.outputs:
@@ -239,7 +239,7 @@ class _Scheduler:
     def _reader_that_places(self, value: Value) -> Node | None:
         """The node into whose result the value can be written directly."""
         readers: Sequence[Node | None] = self._readers[value]
-        # Other readers can follow a wide part into a concatenation, as kernels take any stride between rows.
+        # A wide value goes into a concatenation even if it has other readers: they can read it there.
         if value.rank and dims.at_most(_WIDE_ROW, value.shape[-1]) and None not in readers:
             concatenations = [node for node in readers if node and isinstance(node.op, ops.Concat)]
             if concatenations:
@@ -249,7 +249,7 @@ class _Scheduler:
             others
             or reader is None
             or value.node is None
-            or self._epochs[reader] is not self._epochs[value.node]
+            or self._symbol_scopes[reader] is not self._symbol_scopes[value.node]
         ):
             return None
         if isinstance(reader.op, ops.Transpose):

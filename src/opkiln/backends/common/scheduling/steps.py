@@ -58,10 +58,10 @@ class KernelStep(Work):
 @dataclass(eq=False)
 class WriteDims(Step):
     elements: Shape
-    target: Strided
+    destination: Strided
 
     def tensors(self) -> Iterator[Strided]:
-        yield self.target
+        yield self.destination
 
 
 @dataclass(eq=False)

@@ -43,7 +43,7 @@ class FormulaStore:
     def overwritable(self, read_elsewhere: Iterable[Strided] = ()) -> set[Buffer]:
         """The operands that are read only at the place about to be written.
 
-        A kernel that stores each element once may overwrite them. It names the tensors that it reads itself.
+        A kernel that stores each element once may overwrite them. `read_elsewhere` are its own inputs.
         """
         if self.gathers:
             return set()

@@ -116,8 +116,9 @@ class _Assembler:
         self._arena_places: dict[Buffer, tuple[int, int]] = {}
         """A buffer's stage, and the slot with its offset."""
         self._argument_slots: dict[int, list[int]] = {}
+        """By the instruction of each call."""
         self._work: dict[int, Work] = {}
-        """These two are by instruction."""
+        """By instruction."""
         self._open_regions: list[_OpenRegion] = []
 
     def add(self, step: Step) -> None:
@@ -127,9 +128,9 @@ class _Assembler:
                 self._launch(step)
             case HostCall():
                 self._host_call(step)
-            case WriteDims(elements, target):
+            case WriteDims(elements, destination):
                 for index, element in enumerate(elements):
-                    writer.emit(Opcode.STORE, writer.dim(element), self._address(target), 8 * index)
+                    writer.emit(Opcode.STORE, writer.dim(element), self._address(destination), 8 * index)
             case ReadDims(symbols, source):
                 for index, symbol in enumerate(symbols):
                     writer.emit(Opcode.LOAD, writer.atom(symbol), self._address(source), 8 * index)

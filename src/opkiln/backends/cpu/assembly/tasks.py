@@ -27,11 +27,13 @@ class TaskCounter:
         if self._is_threaded == 0:
             return slot(1)
         threads = slot(self._threads)
-        worth = compute(Opcode.FLOORDIV, slot(cycles), slot(_CYCLES_PER_TASK))
-        worth = compute(Opcode.MUL, worth, slot(self._is_threaded))
-        each = compute(Opcode.MIN, compute(Opcode.FLOORDIV, worth, threads), slot(_TASKS_PER_THREAD))
-        few = compute(Opcode.MIN, compute(Opcode.MAX, worth, slot(1)), threads)
-        return compute(Opcode.MAX, few, compute(Opcode.MUL, each, threads))
+        affordable = compute(Opcode.FLOORDIV, slot(cycles), slot(_CYCLES_PER_TASK))
+        affordable = compute(Opcode.MUL, affordable, slot(self._is_threaded))
+        per_thread = compute(
+            Opcode.MIN, compute(Opcode.FLOORDIV, affordable, threads), slot(_TASKS_PER_THREAD)
+        )
+        at_most_one_each = compute(Opcode.MIN, compute(Opcode.MAX, affordable, slot(1)), threads)
+        return compute(Opcode.MAX, at_most_one_each, compute(Opcode.MUL, per_thread, threads))
 
 
 def _is_worth_threads(steps: list[Step]) -> Dim:

@@ -147,10 +147,10 @@ class Emitter:
         """True in the first `count` lanes."""
         return self.lane_numbers(lanes, dtypes.int32) < count.min(lanes).to(dtypes.int32)
 
-    def spans(self, start: Index, stop: Index, lanes: int, whole: bool = False) -> Iterator[Span]:
-        """Vector steps over a range. `whole` promises that `lanes` divides its length, so it has no tail."""
+    def spans(self, start: Index, stop: Index, lanes: int, has_no_tail: bool = False) -> Iterator[Span]:
+        """Vector steps over a range. `has_no_tail` promises that `lanes` divides its length."""
         start, stop = self.index(start), self.index(stop)
-        tail = stop if whole or lanes == 1 else start + ((stop - start) & -lanes)
+        tail = stop if has_no_tail or lanes == 1 else start + round_down(stop - start, lanes)
         for index in self.range(start, tail, lanes):
             yield Span(index, lanes)
         if tail is not stop:
@@ -185,6 +185,10 @@ class LoopExit:
 
 def ceildiv(a: Reg, b: Index) -> Reg:
     return (a + (b - 1)) // b
+
+
+def round_down(x: Reg, power_of_two: int) -> Reg:
+    return x & -power_of_two
 
 
 def unravel(index: Reg, extents: Sequence[Reg]) -> list[Reg]:

@@ -10,6 +10,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
+
 from opkiln.backends.cpu.codegen.emitter import Emitter, Index, Routine
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
 from opkiln.backends.cpu.runtime.bytecode import FAULT, FAULT_VALUE
@@ -21,8 +23,8 @@ ArgumentLayout: TypeAlias = "tuple[type, tuple[ArgumentLayout, ...]] | None"
 
 @dataclass(frozen=True)
 class Kernel:
-    writes_in_place: ClassVar[bool] = False
-    """Whether it stores each element once, so that its epilogue may overwrite its own operands."""
+    stores_each_element_once: ClassVar[bool] = False
+    """If so, it can write in place: its result may take the memory of one of its epilogue's operands."""
 
     @property
     def name(self) -> str:
@@ -56,18 +58,23 @@ class KernelRoutine(Routine):
         self.kernel.emit(k, Arguments(k, self.layouts))
 
 
+def real_argument(number: float) -> int:
+    """Every argument is an integer, so a real number is passed as its bits."""
+    return int(np.float64(number).view(np.int64))
+
+
 class Arguments:
     """`args.rows` is the argument that the launch named "rows": a register, or a list or named tuple."""
 
     def __init__(self, k: Emitter, layouts: tuple[tuple[str, ArgumentLayout], ...]) -> None:
         self._k = k
-        slots, which, self.task, self.tasks, self.worker = k.parameters
+        slots, argument_slots, self.task, self.tasks, self.worker = k.parameters
         self._slots = Pointer(slots, dtypes.int64)
         positions = itertools.count()
 
         def load(layout: ArgumentLayout) -> Any:
             if layout is None:
-                return self._slots[Pointer(which, dtypes.int64)[next(positions)]]
+                return self._slots[Pointer(argument_slots, dtypes.int64)[next(positions)]]
             container, items = layout
             loaded = list(map(load, items))
             return loaded if container is list else container(*loaded)
@@ -78,7 +85,11 @@ class Arguments:
         return self._named[name]
 
     def pointer(self, name: str, dtype: DType) -> Pointer:
-        return Pointer(getattr(self, name), dtype)
+        return Pointer(self._named[name], dtype)
+
+    def real(self, name: str, dtype: DType) -> Reg:
+        """An argument that the launch made with `real_argument`."""
+        return self._named[name].bits_as(dtypes.float64).to(dtype)
 
     def scratch(self) -> Reg:
         """The address of memory that only this thread uses, of the size that the launch asked for."""

@@ -12,7 +12,7 @@ import numpy as np
 from opkiln.backends.common.arithmetic import functions
 from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
-from opkiln.backends.cpu.codegen.kernel import Arguments
+from opkiln.backends.cpu.codegen.kernel import Arguments, real_argument
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span, transpose
 from opkiln.backends.cpu.kernels.epilogue import EpilogueEmitter, Store
 from opkiln.backends.cpu.kernels.launch import Launch
@@ -76,6 +76,7 @@ class FusedAttention(ProductKernel):
 
             weights = LeftRows(score_columns, count, args.keys)
             for left in k.range(0, epilogue.columns, mixing.width):
+                # If the sums overflow, the weights are normalised and it is tried once more.
                 tries = k.variable(0)
                 with k.loop() as until:
                     mixing.multiply(k, weights, Matrix(values + left, args.value_stride * 4), Matrix(mixed))
@@ -104,8 +105,8 @@ class FusedAttention(ProductKernel):
             factors.store(lane, factor.like(1))
 
     def _pack_queries(self, k: Emitter, args: Arguments, q: Pointer, count: Reg, panel: Pointer) -> None:
-        """Spare lanes repeat the last query, so that they hold nothing slow or strange."""
-        lanes, scale = self.mixing.lanes, args.query_scale.to(int32).bits_as(float32)
+        """Spare lanes repeat the last query, so that they hold no subnormals or NaN."""
+        lanes, scale = self.mixing.lanes, args.real("query_scale", float32)
         for first in k.range(0, count, lanes):
             rows = [q + (first + i).min(count - 1) * args.query_stride for i in range(lanes)]
             for span in k.spans(0, args.depth, lanes):
@@ -170,7 +171,7 @@ def launch_attention(
     def by_row(x: Strided, query_stride: dims.Dim) -> Strided:
         return replace(x, shape=shape, strides=(*x.strides[:-2], query_stride, 0))
 
-    bound = store.bind(
+    sized = store.epilogue(
         [
             by_row(q, q.strides[-2]),
             by_row(keys, 0),
@@ -180,10 +181,10 @@ def launch_attention(
     )
     per_query = tuple(x.strides[-1] != 0 for x in spread)
     kernel = FusedAttention(
-        bound.epilogue, op.attention, per_query, (narrow, wide), replace(mixing, left_step=wide.width)
+        sized.epilogue, op.attention, per_query, (narrow, wide), replace(mixing, left_step=wide.width)
     )
     (count, depth), units = keys.shape[-2:], dims.product(shape[:-2]) * dims.ceildiv(shape[-2], wide.width)
-    return bound.launch(
+    return sized.launch(
         kernel,
         units,
         cycles=dims.product(shape[:-2]) * dims.ceildiv(shape[-2], lanes) * count * (depth + shape[-1] + 20),
@@ -191,7 +192,7 @@ def launch_attention(
         queries=shape[-2],
         keys=count,
         depth=depth,
-        query_scale=int(np.float32(op.query_scale).view(np.int32)),
+        query_scale=real_argument(op.query_scale),
         query_stride=q.strides[-2],
         key_stride=keys.strides[-2],
         value_stride=values.strides[-2],

@@ -15,14 +15,15 @@ from functools import partial, reduce
 
 from opkiln.backends.common.arithmetic import functions
 from opkiln.backends.common.scheduling.buffers import Strided
-from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
-from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
+from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, ceildiv
+from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
-from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import EpilogueEmitter, Store
 from opkiln.backends.cpu.kernels.launch import Launch
+from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.kernels.windows import Line, is_within, window_arguments
 from opkiln.backends.cpu.lowering.channelwise import Channelwise
-from opkiln.backends.cpu.microkernels.base import ProductSpec
+from opkiln.backends.cpu.microkernels.base import Microkernel, ProductSpec
 from opkiln.backends.cpu.microkernels.choice import MANY_COLUMNS, choose_register_tile
 from opkiln.backends.cpu.microkernels.register_tile import RegisterTile
 from opkiln.graph import DType, dims, dtypes
@@ -30,8 +31,7 @@ from opkiln.ops.reduction import identity
 
 
 @dataclass(frozen=True)
-class Depthwise(Kernel):
-    epilogue: Epilogue
+class Depthwise(ProductKernel):
     function: str
     dtype: DType
     sum_type: DType
@@ -41,7 +41,6 @@ class Depthwise(Kernel):
     stride: int
     """Along the last spatial axis, as is `dilation`."""
     dilation: int
-    writes_in_place = True
 
     @property
     def name(self) -> str:
@@ -56,17 +55,22 @@ class Depthwise(Kernel):
             taps.setdefault(column, {})[age] = tap
         return taps
 
-    def emit(self, k: Emitter, args: Arguments) -> None:
-        epilogue = EpilogueEmitter(self.epilogue, k, args)
-        groups = ceildiv(epilogue.columns, epilogue.lanes)
-        first, last = args.share(epilogue.row_count // args.places[-1] * groups)
-        for number in k.range(first // groups, ceildiv(last, groups)):
+    def microkernels(self) -> tuple[Microkernel, ...]:
+        return (self.microkernel,) if self.microkernel else ()
+
+    def callees(self) -> tuple[Routine, ...]:
+        return ()  # the multiply-add is inlined
+
+    def emit_task(self, k: Emitter, args: Arguments, epilogue: EpilogueEmitter) -> None:
+        vectors = ceildiv(epilogue.columns, epilogue.lanes)
+        first, last = args.share(epilogue.row_count // args.places[-1] * vectors)
+        for number in k.range(first // vectors, ceildiv(last, vectors)):
             line, rows = Line(k, args, self.dtype, number), []
             for taps in itertools.product(*map(range, self.size[:-1])):
                 row, exists = line.image_row(taps)
                 rows.append(Pointer(exists.select(row.address, args.padding), self.dtype))
-            left = (first - number * groups).max(0) * epilogue.lanes
-            right = ((last - number * groups) * epilogue.lanes).min(epilogue.columns)
+            left = (first - number * vectors).max(0) * epilogue.lanes
+            right = ((last - number * vectors) * epilogue.lanes).min(epilogue.columns)
             for span in epilogue.spans(left, right):
                 self._slide(k, args, epilogue, rows, number * args.places[-1], span)
 
@@ -133,9 +137,9 @@ def launch_depthwise(
         cell_type = image.dtype if weight_type.itemsize == 1 else weight_type
         micro = choose_register_tile(store.target, ProductSpec(cell_type, weight_type, MANY_COLUMNS))
         sum_type = micro.sum_type
-    bound = store.bind(lanes=store.target.lanes(sum_type))
+    sized = store.epilogue(lanes=store.target.lanes(sum_type))
     kernel = Depthwise(
-        bound.epilogue,
+        sized.epilogue,
         op.function,
         image.dtype,
         sum_type,
@@ -144,9 +148,9 @@ def launch_depthwise(
         op.strides[-1],
         op.dilations[-1],
     )
-    groups = dims.ceildiv(bound.columns, bound.epilogue.lanes)
-    units = dims.product(store.result.shape[:-2]) * groups
-    cycles = bound.rows * groups * dims.product(op.size)
-    return bound.launch(
+    vectors = dims.ceildiv(sized.columns, sized.epilogue.lanes)
+    units = dims.product(store.result.shape[:-2]) * vectors
+    cycles = sized.rows * vectors * dims.product(op.size)
+    return sized.launch(
         kernel, units, cycles, padding=padding, filters=filters, **window_arguments(op, image)
     )

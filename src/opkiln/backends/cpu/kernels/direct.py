@@ -40,7 +40,7 @@ class Direct(Kernel):
     """For each loop, the edge that it slides along."""
     kept: int
     """How many loops the result has."""
-    in_lanes: int
+    vector_loop: int
     """The number of the loop that lies in the lanes: the result's last, or the last of all."""
     lane_steps: tuple[int | None, ...]
     """For each operand: 0, 1, or None for any other stride."""
@@ -59,7 +59,7 @@ class Direct(Kernel):
             for span in epilogue.spans():
                 start = self._moved(args, position, self.kept - 1, span.index)
                 total = self._sum(k, args, start, self.kept, span)
-                row.store(span, total if self.in_lanes < self.kept else total.fold(operator.add))
+                row.store(span, total if self.vector_loop < self.kept else total.fold(operator.add))
 
     def _moved(self, args: Arguments, position: _Position, loop: int, index: Reg) -> _Position:
         strides = args.left_strides[loop], args.right_strides[loop]
@@ -75,7 +75,7 @@ class Direct(Kernel):
         """Each loop has a sum of its own, so that long ones lose fewer digits."""
         if loop == len(self.slides):
             return self._product(k, args, position, span)
-        total, in_lanes = k.variable(k.constant(0, self.sum_type, self.lanes)), loop == self.in_lanes
+        total, in_lanes = k.variable(k.constant(0, self.sum_type, self.lanes)), loop == self.vector_loop
         for step in k.spans(0, args.lengths[loop], self.lanes if in_lanes else 1):
             moved = self._moved(args, position, loop, step.index)
             total.value += self._sum(k, args, moved, loop + 1, step if in_lanes else span)
@@ -84,8 +84,8 @@ class Direct(Kernel):
     def _product(self, k: Emitter, args: Arguments, position: _Position, span: Span) -> Reg:
         inside = []
         for edge, (at, length) in enumerate(zip(position.coordinates, args.edge_lengths, strict=True)):
-            if edge == self.slides[self.in_lanes]:
-                at += k.lane_numbers(self.lanes) * args.slide_steps[self.in_lanes]
+            if edge == self.slides[self.vector_loop]:
+                at += k.lane_numbers(self.lanes) * args.slide_steps[self.vector_loop]
             inside.append(is_within(at, length))
         left = self._factor(k, args, _LEFT, position, span, inside)
         right = self._factor(k, args, _RIGHT, position, span, [])
@@ -104,7 +104,7 @@ class Direct(Kernel):
             mask = reduce(operator.and_, masks).splat(self.lanes) if masks else None
             if step != 1:
                 strides = args.left_strides if operand == _LEFT else args.right_strides
-                offset += k.lane_numbers(self.lanes) * strides[self.in_lanes]
+                offset += k.lane_numbers(self.lanes) * strides[self.vector_loop]
             stored = source.load(offset, self.lanes, mask)
         return convert.as_factor(stored, self.round_to[operand], k.target).to(self.sum_type)
 
@@ -133,20 +133,20 @@ def launch_direct(store: Store, op: Contraction, nest: Nest) -> Launch:
     else:
         kept.append(best)
     loops = kept + summed
-    bound = store.viewed(partial(nest.along, kept)).bind(lanes=1 if sums_lanes else lanes)
+    sized = store.viewed(partial(nest.along, kept)).epilogue(lanes=1 if sums_lanes else lanes)
     kernel = Direct(
-        bound.epilogue,
+        sized.epilogue,
         dtypes=(nest.left.dtype, nest.right.dtype),
         round_to=op.round_to,
         slides=tuple(loop.slide.axis if loop.slide else None for loop in loops),
         kept=len(kept),
-        in_lanes=len(loops if sums_lanes else kept) - 1,
+        vector_loop=len(loops if sums_lanes else kept) - 1,
         lane_steps=(fixed_step(best.left), fixed_step(best.right)),
         lanes=lanes,
     )
-    return bound.launch(
+    return sized.launch(
         kernel,
-        bound.rows,
+        sized.rows,
         cycles=dims.product(extents(loops)) * 4 // lanes,
         operands=(nest.left, nest.right),
         lengths=extents(loops),

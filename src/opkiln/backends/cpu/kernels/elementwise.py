@@ -22,15 +22,15 @@ def _piece(epilogue: Epilogue) -> int:
 @dataclass(frozen=True)
 class ElementwiseKernel(Kernel):
     epilogue: Epilogue
-    writes_in_place = True
+    stores_each_element_once = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue, piece = EpilogueEmitter(self.epilogue, k, args), _piece(self.epilogue)
         rows = epilogue.row_count
         first, last = args.share(ceildiv(epilogue.columns, piece) * rows)
-        for strip in k.range(first // rows, ceildiv(last, rows)):
-            start = strip * piece
-            for _, row in epilogue.rows((first - strip * rows).max(0), (last - strip * rows).min(rows)):
+        for number in k.range(first // rows, ceildiv(last, rows)):
+            start = number * piece
+            for _, row in epilogue.rows((first - number * rows).max(0), (last - number * rows).min(rows)):
                 for span in epilogue.spans(start, (start + piece).min(epilogue.columns)):
                     row.store(span)
 
@@ -38,11 +38,11 @@ class ElementwiseKernel(Kernel):
 def launch_elementwise(store: Store) -> Launch:
     if transposed := launch_transposed(store):
         return transposed
-    bound = store.bind(columns="merged")
-    piece = _piece(bound.epilogue)
-    lane_by_lane = bound.rows * bound.columns if piece == _STRIDED_PIECE else 0
-    return bound.launch(
-        ElementwiseKernel(bound.epilogue), bound.rows * dims.ceildiv(bound.columns, piece), lane_by_lane
+    sized = store.epilogue(columns="merged")
+    piece = _piece(sized.epilogue)
+    lane_by_lane = sized.rows * sized.columns if piece == _STRIDED_PIECE else 0
+    return sized.launch(
+        ElementwiseKernel(sized.epilogue), sized.rows * dims.ceildiv(sized.columns, piece), lane_by_lane
     )
 
 
@@ -58,5 +58,5 @@ class IotaKernel(Kernel):
 
 
 def launch_iota(store: Store) -> Launch:
-    bound = store.bind()
-    return bound.launch(IotaKernel(bound.epilogue), 1)
+    sized = store.epilogue()
+    return sized.launch(IotaKernel(sized.epilogue), 1)

@@ -10,7 +10,7 @@ all other axes, merged as far as every tensor's strides allow:
 The description says only *which* strides are 0 or 1, so one kernel serves every size. In order of use:
 
     Store             what the scheduler wants stored: the formula, its operands and the result
-    BoundEpilogue     what `Store.bind` makes of that: the description, and the launch's arguments for it
+    SizedEpilogue     what `Store.epilogue` makes of that: the description, and the launch's arguments for it
     Epilogue          the description, which is a field of the kernel
     EpilogueEmitter   emits its code inside the kernel, a `Row` at a time
 """
@@ -64,7 +64,7 @@ class Epilogue:
     sources: int
     """How many of those are the kernel's own."""
     lanes: int
-    whole: bool
+    has_no_tail: bool
     """Whether `lanes` divides the number of columns."""
 
     @property
@@ -77,9 +77,9 @@ class Store(FormulaStore):
     target: Target
     threads: int
 
-    def bind(
+    def epilogue(
         self, sources: Sequence[Strided] = (), lanes: int | None = None, columns: ColumnAxes = "last"
-    ) -> BoundEpilogue:
+    ) -> SizedEpilogue:
         """`sources` are tensors that the kernel reads itself. It gets each row's address in them.
 
         They have the result's rows. `lanes` defaults to as many as the formula's widest type allows.
@@ -100,7 +100,7 @@ class Store(FormulaStore):
         )
         if lanes is None:
             lanes = 1 if shape[-1] == 1 else min(self.target.lanes(term.dtype) for term in self.formula)
-        whole = not isinstance(shape[-1], Expr) and shape[-1] % lanes == 0
+        has_no_tail = not isinstance(shape[-1], Expr) and shape[-1] % lanes == 0
         arguments = {
             "tensors": tensors,
             "extents": extents,
@@ -109,12 +109,12 @@ class Store(FormulaStore):
             "column_strides": [step for step in steps if step not in (0, 1)],
             "gather_axes": self.gathers,
         }
-        epilogue = Epilogue(self.formula, accesses, len(sources), lanes, whole)
-        return BoundEpilogue(epilogue, arguments, dims.product(extents), shape[-1], self.faults, self.target)
+        epilogue = Epilogue(self.formula, accesses, len(sources), lanes, has_no_tail)
+        return SizedEpilogue(epilogue, arguments, dims.product(extents), shape[-1], self.faults, self.target)
 
 
 @dataclass
-class BoundEpilogue:
+class SizedEpilogue:
     epilogue: Epilogue
     arguments: dict[str, Any]
     rows: Dim
@@ -193,7 +193,9 @@ class EpilogueEmitter:
 
     def spans(self, start: Index = 0, stop: Index | None = None) -> Iterator[Span]:
         """Vector steps over columns. Each end is a multiple of the lanes, or the row's end."""
-        return self.k.spans(start, self.columns if stop is None else stop, self.lanes, self.epilogue.whole)
+        return self.k.spans(
+            start, self.columns if stop is None else stop, self.lanes, self.epilogue.has_no_tail
+        )
 
     def _row(self, pointers: list[Pointer], known: Known | None) -> Row:
         varies = [x.column_step != 0 for x in self.epilogue.tensors]

@@ -14,7 +14,7 @@ from opkiln.backends.common.scheduling.buffers import Strided
 from opkiln.backends.cpu.codegen.emitter import Emitter, ceildiv
 from opkiln.backends.cpu.codegen.kernel import Arguments
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
-from opkiln.backends.cpu.kernels.epilogue import BoundEpilogue, EpilogueEmitter, Store
+from opkiln.backends.cpu.kernels.epilogue import EpilogueEmitter, SizedEpilogue, Store
 from opkiln.backends.cpu.kernels.launch import Launch
 from opkiln.backends.cpu.kernels.product import ProductKernel
 from opkiln.backends.cpu.kernels.windows import is_within, lines, window_arguments
@@ -61,8 +61,8 @@ class Gemm(ProductKernel):
         strips, panels = ceildiv(args.block_rows, micro.strip), args.groups * args.group_panels
         first, last = args.share(args.matrices * args.blocks * panels * strips)
         tabled_block, packed_group = k.variable(-1), k.variable(-1)
-        for pair in k.range(first // strips, ceildiv(last, strips)):
-            block, panel = pair // panels, pair % panels
+        for block_panel in k.range(first // strips, ceildiv(last, strips)):
+            block, panel = block_panel // panels, block_panel % panels
             group = panel // args.group_panels
             matrix_top = block // args.blocks * args.matrix_rows
             top = matrix_top + block % args.blocks * args.block_rows
@@ -77,8 +77,8 @@ class Gemm(ProductKernel):
                 packed_group.value = group
 
             # This task's share of the block's rows, and the panel's columns.
-            start = (first - pair * strips).max(0) * micro.strip
-            stop = rows.count.min((last - pair * strips) * micro.strip)
+            start = (first - block_panel * strips).max(0) * micro.strip
+            stop = rows.count.min((last - block_panel * strips) * micro.strip)
             left = group * args.group_columns + panel % args.group_panels * micro.width
             right = (left + micro.width).min((group + 1) * args.group_columns)
 
@@ -140,22 +140,22 @@ def launch_matmul(store: Store, op: PackedMatMul, a: Strided, panels: Strided) -
     """`panels` is `[..., panels, depth, width]`, with leading axes aligned to `a`'s or with none."""
     shape, depth = store.result.shape, panels.shape[-2]
     panels_by_row = replace(panels, shape=(*panels.shape[:-3], 1, 1), strides=(*panels.strides[:-3], 0, 0))
-    bound = store.bind([a.stretched(shape), panels_by_row.stretched(shape)], _lanes(op.microkernel))
+    sized = store.epilogue([a.stretched(shape), panels_by_row.stretched(shape)], _lanes(op.microkernel))
     is_batched = len(panels.shape) > 3
-    sizes = _Sizes(dims.product(shape[:-2]), shape[-2], depth) if is_batched else _Sizes(1, bound.rows, depth)
-    return _launch(Gemm(bound.epilogue, op.microkernel), bound, sizes, store.threads, group_bytes=0)
+    sizes = _Sizes(dims.product(shape[:-2]), shape[-2], depth) if is_batched else _Sizes(1, sized.rows, depth)
+    return _launch(Gemm(sized.epilogue, op.microkernel), sized, sizes, store.threads, group_bytes=0)
 
 
 def launch_conv(store: Store, op: PackedConv, image: Strided, panels: Strided, padding: Strided) -> Launch:
     """`panels` is `[groups, panels, *taps, depth, width]`; `padding` is a cell outside the image."""
-    bound = store.bind(lanes=_lanes(op.microkernel))
-    if (bound.columns // op.groups) % bound.epilogue.lanes != 0:
-        bound.epilogue = replace(bound.epilogue, whole=False)
+    sized = store.epilogue(lanes=_lanes(op.microkernel))
+    if (sized.columns // op.groups) % sized.epilogue.lanes != 0:
+        sized.epilogue = replace(sized.epilogue, has_no_tail=False)
     taps = panels.shape[2:-2]  # fewer than the window's, where a run of cells is read as one
     return _launch(
-        ImplicitGemm(bound.epilogue, op.microkernel),
-        bound,
-        _Sizes(1, bound.rows, panels.shape[-2], dims.product(taps), op.groups),
+        ImplicitGemm(sized.epilogue, op.microkernel),
+        sized,
+        _Sizes(1, sized.rows, panels.shape[-2], dims.product(taps), op.groups),
         store.threads,
         group_bytes=image.shape[-1] // op.groups * image.dtype.itemsize,
         panels=panels,
@@ -169,16 +169,16 @@ def _lanes(micro: Microkernel) -> int | None:
     return 1 if micro.width == 1 else None
 
 
-def _launch(kernel: Gemm, bound: BoundEpilogue, sizes: _Sizes, threads: int, **arguments: Any) -> Launch:
+def _launch(kernel: Gemm, sized: SizedEpilogue, sizes: _Sizes, threads: int, **arguments: Any) -> Launch:
     micro = kernel.microkernel
-    block_rows = _block_rows(micro, sizes, bound.columns, threads)
+    block_rows = _block_rows(micro, sizes, sized.columns, threads)
     blocks, strips = dims.ceildiv(sizes.matrix_rows, block_rows), dims.ceildiv(block_rows, micro.strip)
-    group_columns = bound.columns // sizes.groups
+    group_columns = sized.columns // sizes.groups
     group_panels = dims.ceildiv(group_columns, micro.width)
     panels = sizes.matrices * sizes.groups * group_panels
-    vectors = max(micro.width // bound.target.lanes(micro.sum_type), 1)
+    vectors = max(micro.width // sized.target.lanes(micro.sum_type), 1)
     table_bytes = dims.ceildiv(block_rows * sizes.taps * 8, CACHE_LINE) * CACHE_LINE
-    return bound.launch(
+    return sized.launch(
         kernel,
         units=panels * blocks * strips,
         # Two rows' worth is added for reading the panel, which is all that a single row costs.
@@ -199,7 +199,7 @@ def _block_rows(micro: Microkernel, sizes: _Sizes, columns: Dim, threads: int) -
     strips = dims.floordiv(_BLOCK_BYTES // micro.strip, sizes.depth * micro.sum_type.itemsize)
     strips = dims.clamp(strips, _MIN_BLOCK_ROWS // micro.strip, _MAX_BLOCK_ROWS // micro.strip)
     blocks = dims.ceildiv(sizes.matrix_rows, strips * micro.strip)
-    # Threads keep to their own rows, as in the kernels around this one, unless the weights outweigh those.
+    # Threads split the rows, as the kernels around this one do, unless the weights are much larger.
     moved, weights = sizes.matrix_rows * (sizes.depth + columns), sizes.taps * sizes.depth * columns
     owners = dims.clamp(dims.floordiv(_ROW_PREFERENCE * moved, weights), 1, threads)
     blocks = dims.ceildiv(blocks, owners) * owners

@@ -35,7 +35,7 @@ _NOWHERE = -1 << 62
 """An offset that lies in no buffer."""
 
 Slides = tuple[int | None, ...]
-"""For each loop, the number of the image's edge that it slides along, if any."""
+"""For each loop, the number of the padded spatial axis that it moves along, if any."""
 
 
 @dataclass(frozen=True)
@@ -150,9 +150,9 @@ class Packer:
         self._along_lines = self._depth if operand.runs_along_depth else self._side
         self._lanes = max(k.target.lanes(micro.sum_type), _LEAST_LANES)
         self._vector_starts = k.local(int64, (MAX_LENGTH + _SLACK) // self._lanes)
-        """For each vector of a line, the offset of its first lane if the others follow that."""
+        """For each vector of a line, its offset if its lanes are consecutive in memory, or else `_NOWHERE`."""
         self._matrix, self._first = k.variable(-1), k.variable(-1)
-        """Where the side's tables are at."""
+        """The matrix, and the first place on the side, for which the side's tables were filled."""
 
     def move_to(self, matrix: Reg, side: Interval) -> Reg:
         """Chooses the side of the tiles to come. Returns whether it is another than before."""

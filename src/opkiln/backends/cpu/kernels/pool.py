@@ -42,11 +42,11 @@ class PoolKernel(Kernel):
 
 
 def launch_pool(store: Store, op: ops.Pool, image: Strided) -> Launch:
-    bound = store.bind()
-    cycles = bound.rows * (60 + dims.product(op.size) * 3 * dims.ceildiv(bound.columns, bound.epilogue.lanes))
-    return bound.launch(
-        PoolKernel(bound.epilogue, image.dtype, op.function),
-        bound.rows,
+    sized = store.epilogue()
+    cycles = sized.rows * (60 + dims.product(op.size) * 3 * dims.ceildiv(sized.columns, sized.epilogue.lanes))
+    return sized.launch(
+        PoolKernel(sized.epilogue, image.dtype, op.function),
+        sized.rows,
         cycles,
         **window_arguments(op, image),
     )

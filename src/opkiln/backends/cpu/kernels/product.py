@@ -12,7 +12,7 @@ from opkiln.backends.cpu.microkernels.base import Microkernel
 @dataclass(frozen=True)
 class ProductKernel(Kernel):
     epilogue: Epilogue
-    writes_in_place = True
+    stores_each_element_once = True
 
     def microkernels(self) -> tuple[Microkernel, ...]:
         raise NotImplementedError

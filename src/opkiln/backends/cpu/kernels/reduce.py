@@ -78,14 +78,14 @@ class ReduceColumns(ReduceRows):
 def launch_reduce(store: Store, function: str, x: Strided, length: dims.Dim, stride: dims.Dim) -> Launch:
     """`x` has the result's shape and points at the first of the elements that make each result."""
     if stride == 1:
-        bound = store.bind([x], columns="single")
-        kernel = ReduceRows(bound.epilogue, x.dtype, function)
-        return bound.launch(kernel, bound.rows, bound.rows * (length // 8 + 30), length=length)
+        sized = store.epilogue([x], columns="single")
+        kernel = ReduceRows(sized.epilogue, x.dtype, function)
+        return sized.launch(kernel, sized.rows, sized.rows * (length // 8 + 30), length=length)
     widest = max((term.dtype for term in store.formula), key=lambda dtype: dtype.itemsize)
-    bound = store.bind([x], store.target.lanes(widest), "merged")
-    units = bound.rows * dims.ceildiv(bound.columns, bound.epilogue.lanes * _VECTORS)
-    return bound.launch(
-        ReduceColumns(bound.epilogue, x.dtype, function),
+    sized = store.epilogue([x], store.target.lanes(widest), "merged")
+    units = sized.rows * dims.ceildiv(sized.columns, sized.epilogue.lanes * _VECTORS)
+    return sized.launch(
+        ReduceColumns(sized.epilogue, x.dtype, function),
         units,
         units * length * 6,
         length=length,
@@ -113,10 +113,10 @@ class ArgReduceKernel(Kernel):
 
 
 def launch_arg_reduce(store: Store, op: ops.ArgReduce, x: Strided) -> Launch:
-    bound = store.bind([replace(x, shape=x.shape[:-1], strides=x.strides[:-1])], columns="single")
-    kernel = ArgReduceKernel(bound.epilogue, x.dtype, op.function)
-    return bound.launch(
-        kernel, bound.rows, 2 * bound.rows * x.shape[-1], length=x.shape[-1], stride=x.strides[-1]
+    sized = store.epilogue([replace(x, shape=x.shape[:-1], strides=x.strides[:-1])], columns="single")
+    kernel = ArgReduceKernel(sized.epilogue, x.dtype, op.function)
+    return sized.launch(
+        kernel, sized.rows, 2 * sized.rows * x.shape[-1], length=x.shape[-1], stride=x.strides[-1]
     )
 
 
@@ -138,7 +138,7 @@ class AccumulateKernel(Kernel):
 
 
 def launch_accumulate(store: Store, op: ops.Accumulate, x: Strided) -> Launch:
-    bound = store.bind([x], lanes=1)
-    return bound.launch(
-        AccumulateKernel(bound.epilogue, x.dtype, op.function), bound.rows, stride=x.strides[-1]
+    sized = store.epilogue([x], lanes=1)
+    return sized.launch(
+        AccumulateKernel(sized.epilogue, x.dtype, op.function), sized.rows, stride=x.strides[-1]
     )

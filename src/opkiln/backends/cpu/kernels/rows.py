@@ -9,12 +9,12 @@ import numpy as np
 from opkiln import ops
 from opkiln.backends.common.arithmetic import functions
 from opkiln.backends.common.scheduling.buffers import Strided
-from opkiln.backends.cpu.codegen.emitter import Emitter
-from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel
+from opkiln.backends.cpu.codegen.emitter import Emitter, round_down
+from opkiln.backends.cpu.codegen.kernel import Arguments, Kernel, real_argument
 from opkiln.backends.cpu.codegen.values import Pointer, Reg, Span
 from opkiln.backends.cpu.kernels.epilogue import Epilogue, EpilogueEmitter, Row, Store
 from opkiln.backends.cpu.kernels.launch import Launch
-from opkiln.graph import DType, dtypes
+from opkiln.graph import DType
 from opkiln.system.memory import CACHE_LINE
 
 _CHAINS = 4
@@ -27,17 +27,17 @@ def combine_along(
     start: Reg,
     combine: Callable[[Reg, Reg], Reg],
     element: Callable[[Span], Reg],
-    whole: bool = False,
+    has_no_tail: bool = False,
 ) -> Reg:
     """`combine` over `element(span)` for `count` columns. `start` is the identity, as a vector."""
     lanes = start.lanes
     chains = [k.variable(start) for _ in range(_CHAINS)]
-    bulk = count & -(lanes * _CHAINS)
+    bulk = round_down(count, lanes * _CHAINS)
     for index in k.range(0, bulk, lanes * _CHAINS):
         for i, chain in enumerate(chains):
             chain.value = combine(chain.value, element(Span(index + i * lanes, lanes)))
     total = k.variable(combine(*(combine(a.value, b.value) for a, b in (chains[:2], chains[2:]))))
-    for span in k.spans(bulk, count, lanes, whole):
+    for span in k.spans(bulk, count, lanes, has_no_tail):
         total.value = combine(total.value, span.or_else(element(span), start))
     return total.value.fold(combine)
 
@@ -46,7 +46,7 @@ def combine_along(
 class SoftmaxKernel(Kernel):
     epilogue: Epilogue
     dtype: DType
-    writes_in_place = True
+    stores_each_element_once = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue = EpilogueEmitter(self.epilogue, k, args)
@@ -55,7 +55,7 @@ class SoftmaxKernel(Kernel):
         for _, row in epilogue.my_rows():
             (x,) = row.sources
             top = combine_along(
-                k, epilogue.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.epilogue.whole
+                k, epilogue.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.epilogue.has_no_tail
             )
             running = k.variable(zero)
             for span in epilogue.spans():
@@ -73,7 +73,7 @@ class LogSoftmaxKernel(Kernel):
 
     epilogue: Epilogue
     dtype: DType
-    writes_in_place = True
+    stores_each_element_once = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue = EpilogueEmitter(self.epilogue, k, args)
@@ -81,7 +81,7 @@ class LogSoftmaxKernel(Kernel):
         for _, row in epilogue.my_rows():
             (x,) = row.sources
             top = combine_along(
-                k, epilogue.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.epilogue.whole
+                k, epilogue.columns, zero.like(-np.inf), Reg.max, x.__getitem__, self.epilogue.has_no_tail
             )
             others, ties = k.variable(zero), k.variable(zero)
             for span in epilogue.spans():
@@ -95,12 +95,12 @@ class LogSoftmaxKernel(Kernel):
 
 
 def launch_softmax(store: Store, op: ops.Softmax, x: Strided) -> Launch:
-    bound = store.bind([x])
-    scratch = bound.columns * x.dtype.itemsize + CACHE_LINE
-    return bound.launch(
-        (LogSoftmaxKernel if op.log else SoftmaxKernel)(bound.epilogue, x.dtype),
-        bound.rows,
-        bound.rows * (bound.columns + 60),
+    sized = store.epilogue([x])
+    scratch = sized.columns * x.dtype.itemsize + CACHE_LINE
+    return sized.launch(
+        (LogSoftmaxKernel if op.log else SoftmaxKernel)(sized.epilogue, x.dtype),
+        sized.rows,
+        sized.rows * (sized.columns + 60),
         scratch,
     )
 
@@ -112,16 +112,16 @@ class NormalizeKernel(Kernel):
     epilogue: Epilogue
     dtype: DType
     center: bool
-    writes_in_place = True
+    stores_each_element_once = True
 
     def emit(self, k: Emitter, args: Arguments) -> None:
         epilogue = EpilogueEmitter(self.epilogue, k, args)
         zero = k.constant(0, self.dtype, epilogue.lanes)
         count = epilogue.columns.to(self.dtype)
-        epsilon = args.epsilon.bits_as(dtypes.float64).to(self.dtype)
+        epsilon = args.real("epsilon", self.dtype)
 
         def mean(element: Callable[[Span], Reg]) -> Reg:
-            total = combine_along(k, epilogue.columns, zero, operator.add, element, self.epilogue.whole)
+            total = combine_along(k, epilogue.columns, zero, operator.add, element, self.epilogue.has_no_tail)
             return total / count
 
         def normalize(row: Row) -> None:
@@ -143,7 +143,7 @@ class NormalizeKernel(Kernel):
 
 
 def launch_normalize(store: Store, op: ops.Normalize, x: Strided) -> Launch:
-    bound = store.bind([x])
-    kernel = NormalizeKernel(bound.epilogue, x.dtype, op.center)
-    epsilon_bits = int(np.float64(op.epsilon).view(np.int64))  # every argument is an integer
-    return bound.launch(kernel, bound.rows, bound.rows * (bound.columns // 4 + 80), epsilon=epsilon_bits)
+    sized = store.epilogue([x])
+    kernel = NormalizeKernel(sized.epilogue, x.dtype, op.center)
+    cycles = sized.rows * (sized.columns // 4 + 80)  # three sweeps, and a square root for each row
+    return sized.launch(kernel, sized.rows, cycles, epsilon=real_argument(op.epsilon))

@@ -63,7 +63,7 @@ class CpuKernels:
             launches = [_launch_anchor(anchor, store, tensors)]
         for launch in launches:
             launch.label = launch.kernel.name
-            if launch.kernel.writes_in_place:
+            if launch.kernel.stores_each_element_once:
                 launch.may_overwrite = store.overwritable(
                     map(tensors.strided, anchor.inputs if anchor else ())
                 )

@@ -154,7 +154,7 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
     columns_operand, columns_sizes = operand(across, columns, prefers_depth=False)
     micro = _microkernel(store.target, op, nest, all_columns)
     lanes = store.target.lanes(micro.sum_type)
-    bound = _by_runs(store, nest, batch, rows, columns).bind()
+    sized = _by_runs(store, nest, batch, rows, columns).epilogue()
 
     is_tall = dims.typical(all_rows) > dims.typical(all_columns)
     tile_rows = _even_share(all_rows, _ROWS, micro.height, store.threads if is_tall else 1)
@@ -164,12 +164,12 @@ def launch_tiled(store: Store, op: Contraction, nest: Nest) -> Launch:
     tiles = dims.ceildiv(all_rows, tile_rows), dims.ceildiv(all_columns, tile_columns)
 
     # A thread's scratch memory holds the left tile, the right tile, the sums, and the microkernel's own.
-    left_pitch, right_pitch = _odd_lines(tile_words), _odd_lines(tile_columns)
+    left_pitch, right_pitch = _odd_pitch(tile_words), _odd_pitch(tile_columns)
     right_place = (tile_rows + lanes) * left_pitch
     sums_place = right_place + tile_words * right_pitch
     scratch_place = sums_place + (tile_rows + 1) * right_pitch
-    return bound.launch(
-        Tiled(replace(bound.epilogue, whole=False), micro, rows_operand, columns_operand),
+    return sized.launch(
+        Tiled(replace(sized.epilogue, has_no_tail=False), micro, rows_operand, columns_operand),
         units=matrices * dims.product(tiles),
         cycles=matrices * all_rows * dims.ceildiv(all_columns, lanes) * all_depth,
         scratch=scratch_place * micro.sum_type.itemsize + micro.scratch_bytes(tile_rows, 1, tile_words),
@@ -231,7 +231,7 @@ def _even_share(total: Dim, most: int, multiple: int, threads: int = 1) -> Dim:
     return dims.ceildiv(total, parts * multiple) * multiple
 
 
-def _odd_lines(words: Dim) -> Dim:
+def _odd_pitch(words: Dim) -> Dim:
     """A pitch that spreads the lines of a tile over all sets of the cache, with room for a last vector."""
     line = CACHE_LINE // 4
     return (dims.ceildiv(words, 2 * line) * 2 + 1) * line

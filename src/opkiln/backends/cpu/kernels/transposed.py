@@ -84,7 +84,7 @@ def launch_transposed(store: Store) -> Launch | None:
     def regrouped(x: Strided) -> Strided:
         return replace(x, shape=shape, strides=tuple(x.strides[axis] for axis in (*kept, along)))
 
-    bound = store.viewed(regrouped).bind()
-    units = dims.ceildiv(bound.rows, bound.epilogue.lanes) * dims.ceildiv(bound.columns, _PIECE)
+    sized = store.viewed(regrouped).epilogue()
+    units = dims.ceildiv(sized.rows, sized.epilogue.lanes) * dims.ceildiv(sized.columns, _PIECE)
     cycles = units * _PIECE * 8
-    return bound.launch(Transposed(bound.epilogue), units, cycles, result_stride=result.strides[along])
+    return sized.launch(Transposed(sized.epilogue), units, cycles, result_stride=result.strides[along])

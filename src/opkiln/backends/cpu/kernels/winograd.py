@@ -131,23 +131,23 @@ class Winograd(ProductKernel):
         cells, lanes = self._cells(k, args, tile), self.microkernel.lanes
         central = [Pointer(cells[index], float32) for index in self._central_cells(args, tile)]
         zero = k.constant(0, int32, lanes)
-        largest, loudest = k.variable(zero), k.variable(zero)
-        central_loudest = [k.variable(zero) for _ in central]
+        largest, peak = k.variable(zero), k.variable(zero)
+        central_peaks = [k.variable(zero) for _ in central]
         for channel in k.range(0, args.channels, lanes):
             mask = k.mask(args.channels - channel, lanes) if self.ragged else None
             square = [Pointer(cells[i], float32).load(channel, lanes, mask) for i in range(self.points)]
-            # A value's *loudness* is its magnitude times that of its channel's weights.
+            # The peaks weigh each value by its channel's gain, which is the size of that channel's weights.
             gains = args.pointer("gains", float32).load(channel, lanes, mask)
             magnitudes = reduce(Reg.max, map(_magnitude, square))
             largest.value = largest.value.max(magnitudes)
-            loudest.value = loudest.value.max(_magnitude(magnitudes.bits_as(float32) * gains))
-            for cell, own in zip(central, central_loudest, strict=True):
+            peak.value = peak.value.max(_magnitude(magnitudes.bits_as(float32) * gains))
+            for cell, own in zip(central, central_peaks, strict=True):
                 own.value = own.value.max(_magnitude(cell.load(channel, lanes, mask) * gains))
             for point, value in enumerate(_transform(matrices(self.tile).image, square)):
                 transformed.store(point * args.transformed_step + channel, value)
-        least_seen = reduce(Reg.min, (own.value.fold(Reg.max) for own in central_loudest))
-        too_loud = least_seen.min(_MAX_MAGNITUDE) + _MAX_RATIO_BITS
-        return ((largest.value > _MAX_MAGNITUDE) | (loudest.value > too_loud)).any()
+        least_seen = reduce(Reg.min, (own.value.fold(Reg.max) for own in central_peaks))
+        limit = least_seen.min(_MAX_MAGNITUDE) + _MAX_RATIO_BITS
+        return ((largest.value > _MAX_MAGNITUDE) | (peak.value > limit)).any()
 
     def _central_cells(self, args: Arguments, tile: Reg) -> list[Reg]:
         """Every window of the tile covers one of these. Any that would be padding is moved into the image."""
@@ -198,7 +198,7 @@ def launch_winograd(
     padding: Strided,
 ) -> Launch:
     """`filters` is `[panels, 3, 3, channels, width]`, and `panels` `[panels, points, channels, width]`."""
-    bound, micro = store.bind(), op.microkernel
+    sized, micro = store.epilogue(), op.microkernel
     batch, height, width, _ = store.result.shape
     panel_count, points, channels, _ = panels.shape
     tiles = batch, dims.ceildiv(height, op.tile), dims.ceildiv(width, op.tile)
@@ -206,8 +206,8 @@ def launch_winograd(
     block_tiles = dims.ceildiv(count, dims.ceildiv(count, _BLOCK_TILES))
     blocks = dims.ceildiv(count, block_tiles)
     transformed_step, sums_step = block_tiles * padded_channels + _SKEW, block_tiles * micro.width + _SKEW
-    return bound.launch(
-        Winograd(bound.epilogue, micro, op.tile, ragged=padded_channels != channels),
+    return sized.launch(
+        Winograd(sized.epilogue, micro, op.tile, ragged=padded_channels != channels),
         blocks * panel_count,
         cycles=count * points * channels * panel_count * micro.vectors,
         scratch=4 * points * (transformed_step + sums_step) + 8 * block_tiles,

@@ -44,7 +44,7 @@ class PackedConv(ops.Window):
 
 def packed_matmul(a: Value, b: Value, target: Target) -> Value:
     depth, columns = b.shape[-2:]
-    micro = choose_microkernel(target, ProductSpec(a.dtype, b.dtype, columns, stored_depth=depth))
+    micro = choose_microkernel(target, ProductSpec(a.dtype, b.dtype, columns, packed_depth=depth))
     return current().apply(PackedMatMul(micro, columns), micro.pad_depth(a, -1), micro.pack(b, b.rank - 2))
 
 
@@ -77,8 +77,10 @@ def packed_conv(op: ops.Conv, image: Value, filters: Value, target: Target, fill
 
 def _may_merge_taps(op: ops.Conv, image: Value, micro: Microkernel) -> bool:
     has_short_cells = dims.at_most(image.shape[-1] * image.dtype.itemsize, _SHORT_CELL)
-    may_read_on = micro.depth_multiple == 1 or dtypes.is_integer(image.dtype)  # zero times infinity is NaN
-    return op.groups == 1 and op.dilations[-1] == 1 and has_short_cells and may_read_on
+    may_read_past_the_run = micro.depth_multiple == 1 or dtypes.is_integer(
+        image.dtype
+    )  # zero times infinity is NaN
+    return op.groups == 1 and op.dilations[-1] == 1 and has_short_cells and may_read_past_the_run
 
 
 def filled(length: Dim, fill: ops.Operand, like: Value) -> Value:

@@ -36,7 +36,7 @@ def _has_byte_dot(target: Target) -> bool:
 def matmul(a: Value, b: Value, target: Target) -> Value:
     if (product := narrow_matmul(a, b, target)) is not None:
         return product
-    left, right = _stored(a, activation_bytes(target)), _stored(b, dtypes.int8)
+    left, right = _bytes_behind(a, activation_bytes(target)), _bytes_behind(b, dtypes.int8)
     if left and right and _has_byte_dot(target):
         has_one_zero_a_row = left.zero.shape[-1:] in ((), (1,))
         if has_one_zero_a_row and is_row(right.zero):
@@ -53,7 +53,7 @@ def pointwise_conv(op: ops.Conv, image: Value, filters: Value, target: Target) -
 
 
 def conv(op: ops.Conv, image: Value, filters: Value, target: Target, depthwise: bool = False) -> Value:
-    left, right = _stored(image, activation_bytes(target)), _stored(filters, dtypes.int8)
+    left, right = _bytes_behind(image, activation_bytes(target)), _bytes_behind(filters, dtypes.int8)
     slide: Callable[..., Value] = depthwise_conv if depthwise else partial(packed_conv, target=target)
     byte_filters = right.codes if right and _is_zero(right.zero) and _has_byte_dot(target) else None
     # The depthwise kernel widens bytes as it loads them, so it takes them with int16 filters too.
@@ -70,7 +70,7 @@ class _Bytes(NamedTuple):
     zero: Value
 
 
-def _stored(x: Value, dtype: DType) -> _Bytes | None:
+def _bytes_behind(x: Value, dtype: DType) -> _Bytes | None:
     """The bytes and the zero point behind a centred operand, both as `dtype`."""
     operands = behind_views(x, ops.Center)
     if not operands or operands[0].dtype not in (dtypes.int8, dtypes.uint8):

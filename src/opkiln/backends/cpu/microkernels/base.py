@@ -12,11 +12,11 @@ Vocabulary:
 
     for r in range(rows.first, rows.first + rows.count):
         left = concatenate(memory[table[r * taps + t] + shift][:depth] for t in range(taps))
-        sums[r - rows.first][:width] = left @ panel
+        sums[r - rows.first][:width] = left @ panel      # or +=, if it accumulates
 
 The left-hand matrix is given as a table of row addresses, so a convolution needs no im2col copy: each *tap*
 of the window is one more address. A microkernel that wants those rows in a layout of its own copies them in
-`pack_rows`. A kernel uses one like this, where `ProductKernel` supplies the outer pair:
+`pack_rows`. A kernel uses one like this, where `ProductKernel` calls `set_up` and `tear_down`:
 
     set_up
     for each block of rows:
@@ -49,7 +49,7 @@ class ProductSpec(NamedTuple):
     left_type: DType
     right_type: DType
     columns: Dim
-    stored_depth: Dim | None = None
+    packed_depth: Dim | None = None
     """The depth, if `pack` will make the panels. Otherwise the kernel lays them out, with any pitch."""
     accumulates: bool = False
 
@@ -61,13 +61,14 @@ class LeftRows:
     table: Pointer
     count: Reg
     depth: Reg
-    """Of one tap, in words."""
+    """Of one tap, in words, and already padded to `depth_multiple`."""
     taps: Index = 1
     shift: Index = 0
     """Bytes to add to every address in the table."""
     scratch: Reg | None = None
-    """The address of the `scratch_bytes` that the microkernel asked for."""
+    """The address of the `scratch_bytes` that the microkernel asked for. It starts a cache line."""
     first: Index = 0
+    """Counted from the start of the block, and a multiple of the microkernel's height."""
 
     def part(self, first: Reg, count: Reg) -> Self:
         return replace(self, first=first + self.first, count=count)
@@ -94,9 +95,10 @@ class Microkernel:
 
     left_type: DType
     width: int
+    """1, or a multiple of the target's lanes for `sum_type`, since epilogues store whole vectors."""
     height: int
     accumulates: bool = False
-    """Whether it adds to the sums that are there."""
+    """Whether it adds to the sums that are there. An offer must take this from its `ProductSpec`."""
 
     # Layout.
 
@@ -142,7 +144,7 @@ class Microkernel:
         return 0
 
     def prefetch_step(self, rows: Dim) -> Dim:
-        """The pace at which the next panel arrives just as this many rows are done with the present one."""
+        """Bytes to prefetch for each word, so that the next panel is in cache when these rows are done."""
         return dims.minimum(dims.ceildiv(self.panel_pitch, dims.ceildiv(rows, self.height)), CACHE_LINE)
 
     # Code.
@@ -158,12 +160,12 @@ class Microkernel:
         """What it does afterwards, even if the kernel ends with a fault."""
 
     def pack_rows(self, k: Emitter, rows: LeftRows) -> None:
-        """Called whenever the rows have changed, before any part of them is multiplied."""
+        """Gets a whole block of rows, whenever it has changed. `multiply` then gets parts of that block."""
 
     def multiply(
         self, k: Emitter, rows: LeftRows, panel: Matrix, sums: Matrix, prefetch: Prefetch | None = None
     ) -> None:
-        """The sums have room for a whole number of tiles."""
+        """The sums have room for a whole number of tiles. Prefetching is optional."""
         raise NotImplementedError
 
     def strips(

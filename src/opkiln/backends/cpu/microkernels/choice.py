@@ -28,7 +28,7 @@ OFFERS: list[Callable[[Target, ProductSpec], Microkernel | None]] = [
     single_column.offer,
     fma.offer,
 ]
-"""Best first. Each gives a microkernel if it has one for the target and the spec."""
+"""The first that gives a microkernel for the target and the product wins."""
 
 
 def multiplies(target: Target, left_type: DType, right_type: DType) -> bool:
@@ -46,4 +46,8 @@ def choose_register_tile(target: Target, spec: ProductSpec) -> RegisterTile:
 
 
 def _offered(target: Target, spec: ProductSpec) -> Iterator[Microkernel]:
-    return (micro for offer in OFFERS if (micro := offer(target, spec)))
+    for offer in OFFERS:
+        if micro := offer(target, spec):
+            assert micro.width == 1 or micro.width % target.lanes(micro.sum_type) == 0, f"bad width: {micro}"
+            assert micro.accumulates == spec.accumulates, f"{micro} ignores whether it is to accumulate"
+            yield micro

@@ -16,7 +16,7 @@ from opkiln.backends.common.scheduling.dense import dense
 from opkiln.backends.cpu.codegen.emitter import Emitter, Variable
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
 from opkiln.backends.cpu.microkernels.layout import in_chunks
-from opkiln.backends.cpu.microkernels.register_tile import Parameters, Step
+from opkiln.backends.cpu.microkernels.register_tile import MultiplyRow, Parameters
 from opkiln.backends.cpu.microkernels.widening import Widening
 from opkiln.graph import Op, TensorType, Value, current, dtypes
 from opkiln.graph.dtypes import float32, int32, uint8
@@ -42,7 +42,7 @@ class CodedWeights(Widening):
         by_panel = (in_chunks(x, -1, self.width) for x in (codes, scales, zeros))
         return dense(current().apply(PackCodes(self), *by_panel))
 
-    def walk_panel(self, k: Emitter, right: Variable, height: int, step: Step) -> None:
+    def walk_panel(self, k: Emitter, right: Variable, height: int, step: MultiplyRow) -> None:
         for first in k.range(0, Parameters(*k.parameters).depth, self.block):
             scales = Pointer(right.value, float32)
             zeros = scales + self.width

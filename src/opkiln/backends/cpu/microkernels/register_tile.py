@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
-from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, Variable
+from opkiln.backends.cpu.codegen.emitter import Emitter, Routine, Variable, round_down
 from opkiln.backends.cpu.codegen.values import Pointer, Reg
 from opkiln.backends.cpu.microkernels.base import LeftRows, Matrix, Microkernel, Prefetch, ProductSpec
 from opkiln.backends.cpu.target import Target
 from opkiln.graph import dtypes
 
-Step = Callable[[list[Reg], Reg, int], None]
+MultiplyRow = Callable[[list[Reg], Reg, int], None]
 """Multiplies a row of the panel with the left-hand words at an index plus a constant offset."""
 
 _UNROLL = 4
@@ -117,7 +117,7 @@ class RegisterTile(Microkernel, Routine):
         totals = [[k.variable(zero) for _ in range(self.vectors)] for _ in range(height)]
 
         def step(lefts: list[Pointer], columns: list[Reg], index: Reg, offset: int) -> None:
-            self.on_the_side(k, columns, ahead)
+            self.after_loading_panel_row(k, columns, ahead)
             for left, row in zip(lefts, totals, strict=True):
                 word = (left + offset * self.left_step)[index * self.left_step].splat(lanes)
                 for column, total in zip(columns, row, strict=True):
@@ -139,13 +139,13 @@ class RegisterTile(Microkernel, Routine):
         addresses = Pointer(given.table, dtypes.int64) + (first * given.taps + tap)
         return [Pointer(addresses[given.taps * r] + given.shift, self.sum_type) for r in range(height)]
 
-    def walk_panel(self, k: Emitter, right: Variable, height: int, step: Step) -> None:
+    def walk_panel(self, k: Emitter, right: Variable, height: int, step: MultiplyRow) -> None:
         """Calls `step` for each word of one tap's depth, moving `right` through the panel."""
         given, done = Parameters(*k.parameters), k.constant(0)
         # A larger tile hides the cost of the loop by itself.
         unrolls = self.may_unroll and height == self.height and height * self.vectors <= 16
         for unroll in (_UNROLL, 1) if unrolls else (1,):
-            stop = given.depth & -unroll
+            stop = round_down(given.depth, unroll)
             for index in k.range(done, stop, unroll):
                 for offset in range(unroll):
                     step(self.panel_row(k, right.value), index, offset)
@@ -155,7 +155,7 @@ class RegisterTile(Microkernel, Routine):
     def panel_row(self, k: Emitter, address: Reg) -> list[Reg]:
         return [Pointer(address, self.sum_type).load(v * self.lanes, self.lanes) for v in range(self.vectors)]
 
-    def on_the_side(self, k: Emitter, columns: list[Reg], ahead: Variable) -> None:
+    def after_loading_panel_row(self, k: Emitter, columns: list[Reg], ahead: Variable) -> None:
         """What is done once for each word of depth, besides multiplying."""
         if not self.accumulates:  # if it does, its panels were just packed and are in cache
             Pointer(ahead.value, self.sum_type).prefetch(level=2)

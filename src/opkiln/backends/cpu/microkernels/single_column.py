@@ -29,7 +29,7 @@ class SingleColumn(RegisterTile):
 
 
 def offer(target: Target, spec: ProductSpec) -> Microkernel | None:
-    dtype, columns, depth = spec.left_type, spec.columns, spec.stored_depth
+    dtype, columns, depth = spec.left_type, spec.columns, spec.packed_depth
     if depth is None or dtype != spec.right_type or dtype not in (dtypes.float32, dtypes.float64):
         return None
     lanes = target.lanes(dtype)

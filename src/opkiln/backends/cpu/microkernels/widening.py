@@ -1,4 +1,4 @@
-"""What the microkernels share whose panels stay narrow in memory, and widen to float32 in registers.
+"""The base of the microkernels whose panels stay narrow in memory, and widen to float32 in registers.
 
 With few rows, as in text generation, a product is only as fast as its weights can be read. With many, the
 first tile saves the panel as it has widened it, and the other tiles read that.
@@ -59,9 +59,9 @@ class Widening(Fma):
         else:
             super().define(k)
 
-    def on_the_side(self, k: Emitter, columns: list[Reg], ahead: Variable) -> None:
+    def after_loading_panel_row(self, k: Emitter, columns: list[Reg], ahead: Variable) -> None:
         if not self.saves_panel:
-            super().on_the_side(k, columns, ahead)
+            super().after_loading_panel_row(k, columns, ahead)
             return
         for v, column in enumerate(columns):
             Pointer(ahead.value, self.sum_type).store(v * self.lanes, column)

@@ -41,7 +41,7 @@ class Output(NamedTuple):
     """Of an object, or of a constant."""
     is_constant: bool
     needs_copy: bool
-    """Whether it is not the caller's to keep as it is."""
+    """Whether it must be copied before it is returned."""
 
 
 @record

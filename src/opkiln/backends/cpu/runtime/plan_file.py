@@ -61,7 +61,7 @@ class LoadedProgram:
         raise GuardFailed
 
 
-def save(path: Path, plans: Plans) -> None:
+def save(path: str | Path, plans: Plans) -> None:
     arrays: dict[int, np.ndarray] = {}
     encoded = records.encode(_as_saved(plans), arrays)
     table, pieces, offset = [], [], 0
@@ -71,12 +71,12 @@ def save(path: Path, plans: Plans) -> None:
         offset += len(pieces[-1])
     header = json.dumps({"opkiln": source_digest.AT_IMPORT, "arrays": table, "plans": encoded}).encode()
     contents = b"".join([_padded(len(header).to_bytes(_LENGTH_BYTES, "little") + header), *pieces])
-    write_whole(path, contents + _checksum(contents))
+    write_whole(Path(path), contents + _checksum(contents))
 
 
-def load(path: Path) -> LoadedProgram:
+def load(path: str | Path) -> LoadedProgram:
     try:
-        with path.open("rb") as file:
+        with Path(path).open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if _checksum(memoryview(memory)[:-_CHECKSUM_BYTES]) != memory[-_CHECKSUM_BYTES:]:
             raise ValueError("the file is damaged")

@@ -64,6 +64,6 @@ def launch_write_dims(chip: Chip, step: WriteDims) -> Launch:
 
     def emit(writer: KernelWriter) -> None:
         for index, element in enumerate(step.elements):
-            writer.store(step.target, writer.dim(index), None, writer.dim(element).to(dtypes.int64))
+            writer.store(step.destination, writer.dim(index), None, writer.dim(element).to(dtypes.int64))
 
     return Launch("shape", chip, min(len(step.elements), 1), emit)

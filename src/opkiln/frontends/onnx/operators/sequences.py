@@ -6,7 +6,6 @@ was made, and takes the tensors from there if it can. The host step then has no 
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from opkiln import ops
 from opkiln.errors import ModelError
@@ -15,7 +14,7 @@ from opkiln.frontends.onnx.registry import operator
 from opkiln.frontends.onnx.scope import NodeContext
 from opkiln.frontends.onnx.syntax import OnnxGraph
 from opkiln.graph import Dim, TensorType, Value, current, dims, dtypes
-from opkiln.graph.builder import SMALL, Builder
+from opkiln.graph.builder import SMALL
 from opkiln.host import sequences
 from opkiln.host.registry import HostOperator
 from opkiln.ops.checks import misfit, normalize_axis, require_equal, require_same_type
@@ -58,19 +57,15 @@ class _Listing:
     length: int
 
 
-_CONTENTS: WeakKeyDictionary[Builder, dict[Value, _Chunks | _Listing]] = WeakKeyDictionary()
-"""What is known about the sequences of each graph that is being built."""
-
-
 def _remember(sequence: Value, contents: _Chunks | _Listing) -> Value:
-    _CONTENTS.setdefault(current(), {})[sequence] = contents
+    current().notes[sequence] = contents
     return sequence
 
 
 def _contents(sequence: Value) -> _Chunks | _Listing | None:
     if sequence.dtype != dtypes.opaque:
         raise ModelError(f"expected a sequence, not a tensor of {dtypes.name(sequence.dtype)}")
-    return _CONTENTS.get(current(), {}).get(sequence)
+    return current().notes.get(sequence)
 
 
 def _known_length(sequence: Value) -> Dim | None:
