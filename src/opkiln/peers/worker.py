@@ -162,9 +162,8 @@ def wait_for_any(workers: Sequence[WorkerProcess]) -> list[WorkerProcess]:
 def _main_script() -> dict[str, Any]:
     """How another process can import it. This raises in a script that lacks `if __name__ == "__main__"`."""
     data = multiprocessing.spawn.get_preparation_data("worker")
-    return {
-        key: data[key] for key in ("sys_argv", "init_main_from_name", "init_main_from_path") if key in data
-    }
+    keys = data.keys() & {"sys_argv", "init_main_from_name", "init_main_from_path"}
+    return {key: data[key] for key in keys}
 
 
 def serve(connection: Connection) -> None:

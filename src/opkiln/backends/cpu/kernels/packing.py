@@ -150,7 +150,7 @@ class Packer:
         self._along_lines = self._depth if operand.runs_along_depth else self._side
         self._lanes = max(k.target.lanes(micro.sum_type), _LEAST_LANES)
         self._vector_starts = k.local(int64, (MAX_LENGTH + _SLACK) // self._lanes)
-        """For each vector of a line, its offset if its lanes are consecutive in memory, or else `_NOWHERE`."""
+        """For each vector of a line, its offset if its lanes are consecutive, or else `_NOWHERE`."""
         self._matrix, self._first = k.variable(-1), k.variable(-1)
         """The matrix, and the first place on the side, for which the side's tables were filled."""
 
