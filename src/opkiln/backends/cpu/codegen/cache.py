@@ -15,8 +15,8 @@ _DIGEST_BYTES = 32
 
 def _generator_version() -> str:
     """The compiler is imported later than the package. After an upgrade in between, it is a mixture."""
-    is_mixture = source_digest.on_disk() != source_digest.AT_IMPORT
-    return f"{llvmlite.__version__} {os.urandom(32).hex() if is_mixture else source_digest.AT_IMPORT}"
+    source = source_digest.AT_IMPORT if source_digest.is_unchanged() else os.urandom(32).hex()
+    return f"{llvmlite.__version__} {source}"
 
 
 _GENERATOR_VERSION = _generator_version()
