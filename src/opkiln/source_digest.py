@@ -20,7 +20,7 @@ def _digest() -> str:
     if not _SOURCES:  # an application that is frozen without its source cannot tell its versions apart
         return os.urandom(32).hex()
     digest = hashlib.sha256()
-    for source in [*_SOURCES, _ROOT / "records.py"]:
+    for source in [*_SOURCES, f"{_ROOT}/records.py"]:
         digest.update(Path(source).read_bytes())
     return digest.hexdigest()
 
