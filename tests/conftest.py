@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,14 @@ def no_tuning_results(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPKILN_TUNING_DB", str(tmp_path_factory.mktemp("tuning") / "tuning.sqlite"))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_raises():
+    """A background job starts with Ctrl-C ignored, and so would the processes that it starts."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(autouse=COMPILED == "gpu")

@@ -18,13 +18,6 @@ X = np.arange(6, dtype=np.float32)
 GATHER = "g (float[n] x, int64[1] i) => (float[1] y) { z = Neg(x)  y = Gather(z, i) }"
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 def is_interrupted(action, after_calls):
     """Presses Ctrl-C as that many functions have been entered or left. False if `action` ends before then."""
     events, pressed = itertools.count(), []
