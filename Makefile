@@ -35,10 +35,12 @@ conformance: $(VENV)/.has-runtime
 models: $(VENV)/.has-test $(VENV)/.has-hub
 	OPKILN_REAL_MODELS=1 $(BIN)/pytest tests/models/test_onnx_models.py -k minilm
 
-# On a GPU if PyTorch is installed and finds one, and otherwise under Triton's interpreter.
+# On a GPU if PyTorch is installed and finds one, and otherwise under Triton's interpreter,
+# which takes seconds for each random graph and so gets fewer of them.
 gpu: $(VENV)/.has-test $(VENV)/.has-triton
 	$(BIN)/pytest --numprocesses auto tests/gpu
-	$(BIN)/python -c "from opkiln.session.devices import why_no_gpu; raise SystemExit(why_no_gpu())" || export TRITON_INTERPRET=1; \
+	$(BIN)/python -c "from opkiln.session.devices import why_no_gpu; raise SystemExit(why_no_gpu())" || \
+	export TRITON_INTERPRET=1 OPKILN_RANDOM_GRAPHS=$${OPKILN_RANDOM_GRAPHS:-30}; \
 	OPKILN_TEST_BACKEND=gpu $(BIN)/pytest --numprocesses auto tests/kernels tests/test_random_graphs.py && \
 	$(BIN)/opkiln check builtin --no-variants --backend gpu
 
